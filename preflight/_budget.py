@@ -1,0 +1,27 @@
+"""Time: the whole check's budget, and each stage's share of it."""
+
+from __future__ import annotations
+
+import math
+import time
+
+
+class Deadline:
+    def __init__(self, seconds: float = math.inf) -> None:
+        self._end = time.monotonic() + seconds
+
+    @property
+    def left(self) -> float:
+        return max(0.0, self._end - time.monotonic())
+
+    @property
+    def passed(self) -> bool:
+        return time.monotonic() >= self._end
+
+    def less(self, seconds: float, at_most: float) -> Deadline:
+        """What is left once some is set aside for a later stage, which gets no more than the fraction `at_most`."""
+        return Deadline(max(self.left - seconds, self.left * (1 - at_most)))
+
+    def share(self, fraction: float, at_least: float = 0.0, at_most: float = math.inf) -> Deadline:
+        """Part of what is left. `at_least` keeps a stage alive after an earlier one has overrun."""
+        return Deadline(min(max(self.left * fraction, at_least), at_most))

@@ -1,0 +1,43 @@
+"""The plain values that steer a check. Nothing here needs torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Ignore:
+    code: str
+    field: str | None = None
+    module: str | None = None
+
+
+@dataclass(frozen=True)
+class Checks:
+    budget_s: float = 60.0
+    hang_s: float = 20.0
+    workers: int | None = None
+    backward: bool = True
+    simulate: str = "auto"
+    fail_on: str = "error"
+    ignore: tuple[Ignore, ...] = ()
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpu_memory_gib: float | None = None
+    ram_gib: float | None = None
+    shm_gib: float | None = None
+    world_size: int | None = None
+    start_method: str | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "auto"
+    precision: str = "fp32"
+    seed: int = 0
+    output_dir: str | None = None
+    machine: Machine = field(default_factory=Machine)
+    checks: Checks = field(default_factory=Checks)
+    full: bool = False

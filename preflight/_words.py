@@ -1,0 +1,55 @@
+"""Numbers, lists and users' text as they appear in messages."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+
+# Control characters, the marks that reorder text, and the lone surrogates of undecodable file names.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Escape whatever a terminal would obey or an encoder would refuse."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(items: Sequence[object], most: int = 5, total: int | None = None) -> str:
+    shown = ", ".join(map(str, items[:most]))
+    rest = (total or len(items)) - min(most, len(items))
+    return f"{shown} and {rest:,} more" if rest > 0 else shown
+
+
+def shortened(text: str, most: int = 400) -> str:
+    text = " ".join(text[: 8 * most].split())
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(count) < 1024:
+            return f"{count:,.0f} {unit}" if unit in ("B", "KiB") else f"{count:,.1f} {unit}"
+        count /= 1024
+    return f"{count:,.1f} TiB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def field_name(field: str) -> str:
+    return f"field {field}" if field else "the sample"
+
+
+def suggestion(name: str, valid: Iterable[str]) -> str:
+    """The nearest valid name, as a sentence to append, or nothing."""
+    by_lower = {option.lower(): option for option in valid}
+    nearest = difflib.get_close_matches(name.lower()[:200], by_lower, n=1, cutoff=0.55)
+    return f" Did you mean {by_lower[nearest[0]]}?" if nearest else ""
