@@ -1,0 +1,1 @@
+"""Read and validate a config, and build the Job that it describes."""
