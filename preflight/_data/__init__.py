@@ -1,0 +1,1 @@
+"""Evidence about the data: the scan, its readers and the probes."""

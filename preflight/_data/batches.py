@@ -1,0 +1,185 @@
+"""Form batches of chosen samples where training would form them: in a reader, by the user's collate function."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+
+from preflight._budget import Deadline
+from preflight._data.chunks import stream_from
+from preflight._data.desk import COLLATING, READING, Desk
+from preflight._data.fields import tensors
+from preflight._data.order import SpreadOrder
+from preflight._data.packing import pack, unpack
+from preflight._data.pool import Arguments, call
+from preflight._data.reader import Lost
+from preflight._data.split import Split
+from preflight._failure import Failure
+from preflight._seeds import seed_globals
+
+_MOST_REPLAYED = 512
+
+
+class Unclear(Exception):
+    """The batch could not be tried, so nothing follows about its samples."""
+
+
+@dataclass
+class Formed:
+    packed: bytes | None = None
+    failure: Failure | None = None
+    stage: str = ""  # of the failure: "read", "collate" or "send"
+    index: int = -1  # the sample that could not be read, if that is known
+
+    @property
+    def batch(self) -> Any:
+        if self.packed is None:
+            raise Unclear
+        return unpack(self.packed)
+
+
+def samples_for(desk: Desk, indices: Sequence[int], kept: dict[int, bytes], seed: int) -> Any:
+    """Each sample is read under its own seed, so that it is augmented alike in every batch that it is tried in."""
+    if desk.reads_many and not desk.lists_samples:
+        desk.read(indices[0])
+    if desk.reads_many and (not kept or not desk.lists_samples):
+        seed_globals(seed)
+        return desk.read_many(indices)
+    samples = []
+    for index in indices:
+        if index in kept:
+            samples.append(unpack(kept[index]))
+        else:
+            seed_globals(seed * 1_000_003 + index)
+            samples.append(desk.read(index))
+    return samples
+
+
+def form(desk: Desk, indices: list[int], kept: dict[int, bytes], seed: int) -> Formed:
+    """A task."""
+    try:
+        samples = samples_for(desk, indices, kept, seed)
+    except (Exception, SystemExit) as error:
+        return Formed(failure=Failure.caught(error), stage="read", index=desk.last_read)
+    seed_globals(seed)
+    try:
+        batch = desk.collate(samples)
+    except (Exception, SystemExit) as error:
+        return Formed(failure=Failure.caught(error), stage="collate")
+    try:
+        with desk.phase(COLLATING):
+            for _, tensor in tensors(batch):
+                if desk.in_worker and tensor.requires_grad and not tensor.is_leaf:
+                    ForkingPickler.dumps(tensor)  # torch's own refusal
+            return Formed(pack(batch))
+    except Exception as error:
+        return Formed(failure=Failure.caught(error), stage="send")
+
+
+def stream_samples(desk: Desk, start: int, count: int, wanted: set[int] | None) -> tuple[int, dict[int, bytes]]:
+    """A task: how many more samples the stream gave, and those of them that are wanted."""
+    found, taken = {}, 0
+    with contextlib.suppress(Exception):  # the scan has reported it
+        for taken, sample in enumerate(stream_from(desk, start, count), 1):
+            if wanted is None or start + taken - 1 in wanted:
+                found[start + taken - 1] = pack(sample)
+    return taken, found
+
+
+class Batches:
+    def __init__(self, split: Split) -> None:
+        self.split = split
+        self._passing: dict[int, bytes] = {}  # a stream's samples that are being swept
+
+    def form(self, indices: list[int], seed: int) -> Formed:
+        try:
+            return call(self.split.readers, form, *self.arguments(indices, seed))  # type: ignore[no-any-return]
+        except Lost as lost:
+            return as_formed(lost)
+
+    def arguments(self, indices: list[int], seed: int) -> Arguments:
+        held = self.split.records.kept
+        kept = {index: held.get(index) or self._passing[index] for index in indices if self._holds(index)}
+        if self.split.is_stream and not kept.keys() >= set(indices):
+            raise Unclear
+        return indices, kept, seed
+
+    @contextlib.contextmanager
+    def holding(self, kept: dict[int, bytes]) -> Iterator[None]:
+        """Keep a swept batch's samples at hand while the stream moves on."""
+        self._passing, before = self._passing | kept, self._passing
+        yield
+        if self.split.is_stream:  # the stream cannot give a culprit again
+            self.split.records.kept |= {index: kept[index] for index in kept.keys() & self.split.excluded}
+        self._passing = before
+
+    def at_hand(self, indices: np.ndarray) -> np.ndarray:
+        """Those that can be put in a batch without going through a stream again."""
+        return indices[np.isin(indices, list(self.split.records.kept))] if self.split.is_stream else indices
+
+    def fetch(self, indices: Iterable[int], deadline: Deadline) -> None:
+        """Go through a stream again for samples that the scan did not keep."""
+        if self.split.is_stream:
+            missing = (index for index in indices if not self._holds(index))
+            if wanted := set(itertools.islice(missing, _MOST_REPLAYED)):
+                for found in self._replay(wanted, max(wanted) + 1, 256, deadline):
+                    self.split.records.kept |= found
+
+    def epoch(self, seed: int, deadline: Deadline) -> Iterator[list[int]]:
+        """Batches as training forms them, with each sample once and none that is known to be at fault."""
+        split, plan = self.split, self.split.plan
+        if split.is_stream:
+            stop = min(split.records.failed, default=plan.length)
+            for self._passing in self._replay(None, stop, plan.batch_size, deadline):
+                yield [index for index in self._passing if index not in split.excluded]
+        elif plan.order == "shuffled":
+            order, pending = SpreadOrder(plan.length or 0, seed + 1), []
+            while (indices := order.take(4096)) and not deadline.passed:
+                shuffled = np.random.default_rng(seed).permutation(indices)
+                pending += shuffled[plan.reaches(shuffled)].tolist()
+                while len(pending) >= plan.batch_size:
+                    batch, pending = pending[: plan.batch_size], pending[plan.batch_size :]
+                    yield [index for index in batch if index not in split.excluded]
+            yield [index for index in pending if index not in split.excluded]
+        else:
+            for batch in self._fixed_batches(seed):
+                yield [index for index in batch if index not in split.excluded]
+
+    def _fixed_batches(self, seed: int) -> Iterator[list[int]]:
+        plan = self.split.plan
+        if plan.order == "drawn":
+            yield from itertools.islice(plan.drawn_batches(), plan.batch_count)
+            return
+        order = SpreadOrder(plan.batch_count or 0, seed)
+        while numbers := order.take(256):
+            yield from (plan.batch_of(number * plan.batch_size) or [] for number in numbers)
+
+    def _holds(self, index: int) -> bool:
+        return index in self.split.records.kept or index in self._passing
+
+    def _replay(
+        self, wanted: set[int] | None, stop: int | None, count: int, deadline: Deadline
+    ) -> Iterator[dict[int, bytes]]:
+        # Its own reader, seeded as the scan's was, so that the positions are the same where they can be.
+        with contextlib.closing(self.split.fresh_readers()) as readers, contextlib.suppress(Lost):
+            position = 0
+            while (stop is None or position < stop) and not deadline.passed:
+                asked = count if stop is None else min(count, stop - position)
+                taken, found = call(readers, stream_samples, position, asked, wanted)
+                yield found
+                if taken < asked:
+                    return
+                position += taken
+
+
+def as_formed(result: Formed | Lost) -> Formed:
+    if isinstance(result, Formed):
+        return result
+    stage = "collate" if result.phase == COLLATING else "read"
+    return Formed(failure=result.failure, stage=stage, index=result.index if result.phase == READING else -1)

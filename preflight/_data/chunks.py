@@ -1,0 +1,207 @@
+"""The scan inside a reader: read some samples, and send back a small record of them."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from preflight._data import host
+from preflight._data.columns import Column, Kind, merged
+from preflight._data.describe import Description
+from preflight._data.desk import DESCRIBING, INDEX, OURS, READING, Desk
+from preflight._data.files import file_of_failure
+from preflight._data.growth import Usage, usage
+from preflight._data.packing import pack
+from preflight._failure import Failure
+
+_GROUP_BYTES = 2**21  # about what a core's cache holds
+_MOST_IN_GROUP = 1024
+_MOST_KEPT_BYTES = 2**25
+_KEPT_FROM_STREAM = 512
+
+
+@dataclass(frozen=True)
+class ChunkOptions:
+    until: float  # on the monotonic clock
+    digests: bool
+    batch_size: int
+    singly: bool = False  # so that a crash names its sample
+
+
+@dataclass
+class Chunk:
+    columns: dict[tuple[str, Kind], Column] = field(default_factory=dict)
+    failures: list[tuple[int, Failure, str | None]] = field(default_factory=list)
+    kept: dict[int, bytes] = field(default_factory=dict)
+    described: int = 0
+    taken: int = 0  # how many of the indices it got through
+    bytes: int = 0
+    seconds: float = 0.0
+    usage: Usage | None = None
+    spent: bool = False  # the reader is out of descriptors or memory, and must be replaced
+    ended: bool = False  # the stream has no more
+
+
+def scan_indices(desk: Desk, indices: list[int], options: ChunkOptions) -> Chunk:
+    """A task."""
+    scanner = _Scanner(desk, options)
+    while (start := scanner.chunk.taken) < len(indices) and scanner.has_time:
+        scanner.add(*scanner.read(indices[start : start + scanner.group_size()]))
+    return scanner.finish()
+
+
+def scan_stream(desk: Desk, start: int, count: int, options: ChunkOptions) -> Chunk:
+    """A task. The stream stays open in the reader between tasks."""
+    scanner = _Scanner(desk, options)
+    chunk = scanner.chunk
+    while chunk.taken < count and scanner.has_time and not chunk.ended:
+        first, wanted, samples = start + chunk.taken, min(scanner.group_size(), count - chunk.taken), []
+        try:
+            for sample in stream_from(desk, first, wanted):
+                samples.append(sample)
+        except (Exception, SystemExit) as error:
+            scanner.note_failure(first + len(samples), error)
+        chunk.taken += len(samples)
+        chunk.ended = len(samples) < wanted
+        scanner.add(list(range(first, first + len(samples))), samples)
+    return scanner.finish()
+
+
+def stream_from(desk: Desk, position: int, count: int) -> Iterator[Any]:
+    """The stream's next samples. Position 0 starts a new pass."""
+    with desk.phase(READING, position):
+        if position == 0:
+            desk.memory["stream"] = iter(desk.recipe.dataset)
+        for sample in itertools.islice(desk.memory["stream"], count):
+            position += 1
+            desk.pulse[INDEX] = position
+            yield sample
+
+
+class _Scanner:
+    def __init__(self, desk: Desk, options: ChunkOptions) -> None:
+        self._desk, self._options = desk, options
+        self._keeper: _Keeper = desk.memory.setdefault("keeper", _Keeper())
+        self._pieces: dict[tuple[str, Kind], list[Column]] = {}
+        self._causes: dict[object, Failure] = {}
+        self._started = time.monotonic()
+        self.chunk = Chunk()
+
+    @property
+    def has_time(self) -> bool:
+        now = time.monotonic()
+        return not self.chunk.spent and (not self.chunk.taken or now < min(self._options.until, self._started + 1))
+
+    def group_size(self) -> int:
+        return 1 if self._options.singly else int(self._desk.memory.get("group_size", 1))
+
+    def read(self, indices: list[int]) -> tuple[list[int], list[Any]]:
+        desk, samples = self._desk, []
+        if desk.lists_samples and len(indices) > 1:
+            with contextlib.suppress(Exception):  # reading them singly will tell which
+                for start in range(0, len(indices), self._options.batch_size):
+                    samples += desk.read_many(indices[start : start + self._options.batch_size])
+            if len(samples) == len(indices):
+                self.chunk.taken += len(indices)
+                return indices, samples
+        plain = not desk.reads_many and desk.recipe.keys is None
+        read = desk.recipe.dataset.__getitem__ if plain else desk.read
+        pulse, samples, failed = desk.pulse, [], set()
+        with desk.phase(READING):
+            for index in indices:
+                pulse[INDEX] = index
+                try:
+                    samples.append(read(index))
+                except (Exception, SystemExit) as error:
+                    worn_out = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.EMFILE
+                    if worn_out and (samples or desk.memory.get("reads")):
+                        self.chunk.spent = True
+                        break
+                    self.note_failure(index, error)
+                    failed.add(index)
+        self.chunk.taken += len(samples) + len(failed)
+        return ([index for index in indices if index not in failed] if failed else indices)[: len(samples)], samples
+
+    def note_failure(self, index: int, error: BaseException) -> None:
+        failure = Failure.caught(error)
+        failure = self._causes.setdefault(failure.origin, failure)
+        self.chunk.failures.append((index, failure, file_of_failure(self._desk, index, error)))
+
+    def add(self, indices: list[int], samples: list[Any]) -> None:
+        if not samples:
+            return
+        desk, description = self._desk, Description(self._options.digests)
+        where = np.array(indices, np.uint32 if max(indices) < 2**32 else np.int64)
+        try:
+            with desk.phase(DESCRIBING, indices[0] if len(indices) == 1 else -1):
+                description.add(samples, where)
+                self._keeper.consider(description, indices, samples, self.chunk.kept, "stream" in desk.memory)
+        except Exception as error:  # a lazy sample, such as an image that is decoded only when it is looked at
+            if len(samples) == 1:
+                self.note_failure(indices[0], error)
+            else:
+                for index, sample in zip(indices, samples, strict=True):
+                    self.add([index], [sample])
+            return
+        for key, columns in description.columns.items():
+            self._pieces.setdefault(key, []).extend(columns)
+        self.chunk.described += len(samples)
+        self.chunk.bytes += description.bytes
+        desk.memory["reads"] = desk.memory.get("reads", 0) + len(samples)
+        fitting = _GROUP_BYTES * len(samples) // max(1, description.bytes)
+        quick = desk.memory["reads"] if time.monotonic() - self._started < 0.25 else len(samples) // 2
+        desk.memory["group_size"] = max(1, min(fitting, 4 * quick, _MOST_IN_GROUP))
+
+    def finish(self) -> Chunk:
+        self._desk.beat(OURS)
+        chunk, memory = self.chunk, self._desk.memory
+        chunk.columns = {key: merged(columns) for key, columns in self._pieces.items()}
+        chunk.seconds = time.monotonic() - self._started
+        reads = memory.get("reads", 0)
+        if chunk.spent:
+            chunk.usage = Usage(os.getpid(), reads, 0, 0, host.descriptor_limit())
+        elif reads >= memory.get("measure_at", 1):  # measuring takes milliseconds, so it grows rarer
+            memory["measure_at"] = reads * 1.4
+            chunk.usage = now = usage(reads)
+            first = memory.setdefault("first_usage", now)
+            chunk.spent = now.private - first.private > max(2**28, host.available_memory())
+        return chunk
+
+
+class _Keeper:
+    """Keeps the first samples to show each kind or shape, because with random augmentation they may not come again."""
+
+    def __init__(self) -> None:
+        self._shapes: dict[tuple[str, Kind], set[bytes]] = {}
+        self._nonfinite: set[tuple[str, Kind]] = set()
+        self._bytes = self._count = 0
+
+    def consider(
+        self, description: Description, indices: list[int], samples: list[Any], kept: dict[int, bytes], stream: bool
+    ) -> None:
+        wanted = set(indices[: max(0, _KEPT_FROM_STREAM - self._count)] if stream else ())
+        for key, columns in description.columns.items():
+            shapes = self._shapes.setdefault(key, set())
+            for column in columns:
+                if len(shapes) < 16 and column.kind.category != "text" or not shapes:
+                    for row in {0, *np.flatnonzero((column.dims != column.dims[0]).any(axis=1))[:4].tolist()}:
+                        if (shape := column.dims[row].tobytes()) not in shapes:
+                            shapes.add(shape)
+                            wanted.add(int(column.indices[row]))
+                if key not in self._nonfinite and column.nonfinite is not None and column.nonfinite.any():
+                    self._nonfinite.add(key)
+                    wanted.add(int(column.indices[column.nonfinite.argmax()]))
+        for index in sorted(wanted):
+            if self._bytes < _MOST_KEPT_BYTES or self._count < 8:
+                with contextlib.suppress(Exception):  # one that does not pickle can still be read again
+                    kept[index] = pack(samples[indices.index(index)])
+                    self._bytes += len(kept[index])
+                    self._count += 1

@@ -1,0 +1,111 @@
+"""What the scan knows about one field: a few numbers for each sample, never the data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
+
+import numpy as np
+
+NAN, INFINITY = 1, 2
+Shape = tuple[int, ...]
+
+
+class Kind(NamedTuple):
+    """All about a value but its size and its numbers."""
+
+    category: str  # array, number, text, image, numbers (a list of them), container, none or other
+    type: str
+    dtype: str = ""
+    ndim: int = 0
+    keys: tuple[str, ...] = ()
+    oddity: str = ""  # what may stop it from being collated or sent, such as negative strides
+
+    def label(self, shape: Shape | None = None) -> str:
+        extent = "" if shape is None or not self.ndim else f"[{', '.join(map(str, shape))}]"
+        if self.category == "array":
+            text = f"{'NumPy ' if self.type == 'ndarray' else ''}{self.dtype}{extent}"
+        elif self.category == "number":
+            text = f"NumPy {self.dtype}" if self.type == "NumPy" else f"Python {self.type}"
+        elif self.category == "image":
+            text = f"PIL image (mode {self.dtype}){extent}"
+        elif self.category == "numbers":
+            text = f"{self.type} of {self.dtype}{extent}" if self.dtype else f"empty {self.type}"
+        elif self.keys:
+            text = f"{self.type} with keys {', '.join(self.keys[:12])}{', ...' * (len(self.keys) > 12)}"
+        elif self.category == "container" and shape:
+            text = f"{self.type} of {shape[0]}"
+        else:
+            text = "None" if self.category == "none" else self.type
+        return f"{text} ({self.oddity})" if self.oddity else text
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+
+@dataclass
+class Column:
+    """The samples in which a field has one kind. All the arrays have one row for each."""
+
+    kind: Kind
+    indices: np.ndarray
+    dims: np.ndarray
+    low: np.ndarray | None = None  # of the finite values; NaN where there is none
+    high: np.ndarray | None = None
+    nonfinite: np.ndarray | None = None  # NAN | INFINITY
+    digest: np.ndarray | None = None
+    dropped: int = 0  # unremarkable rows that were counted and let go
+
+    @property
+    def count(self) -> int:
+        return len(self.indices) + self.dropped
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        values = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return {name: value for name, value in values if isinstance(value, np.ndarray)}
+
+    def rows(self, selection: np.ndarray) -> Column:
+        return replace(self, dropped=0, **{name: array[selection] for name, array in self.arrays().items()})  # type: ignore[arg-type]
+
+    @property
+    def shape_varies(self) -> bool:
+        return bool((self.dims != self.dims[0]).any())
+
+    def shapes(self) -> list[tuple[Shape, np.ndarray]]:
+        """Each shape with its samples, the commonest first."""
+        if not self.shape_varies:
+            return [(tuple(self.dims[0].tolist()), self.indices)]
+        order = np.lexsort(self.dims.T[::-1])
+        dims = self.dims[order]
+        starts = np.flatnonzero((dims[1:] != dims[:-1]).any(axis=1)) + 1
+        shapes = map(tuple, dims[np.r_[0, starts]].tolist())
+        groups = zip(shapes, np.split(self.indices[order], starts), strict=True)
+        return sorted(groups, key=lambda group: (-len(group[1]), group[1].min()))
+
+    def sizes(self) -> np.ndarray:
+        return self.dims.prod(axis=1, dtype=np.int64)  # type: ignore[no-any-return]
+
+    def constant(self) -> np.ndarray:
+        """Which rows hold several values that are all the same."""
+        if self.low is None or not self.kind.ndim:
+            return np.zeros(len(self.indices), bool)
+        return (self.low == self.high) & (self.sizes() > 1)  # type: ignore[no-any-return]
+
+    def extremes(self) -> np.ndarray:
+        """The rows at the ends of each measure, and the first that are not finite or constant."""
+        rows = []
+        for measure in (*self.dims.T, self.low, self.high):
+            if measure is not None and not np.isnan(measure).all():
+                ends = np.nanargmax(measure), np.nanargmin(measure)
+                rows += ends if measure[ends[0]] != measure[ends[1]] else []
+        if self.nonfinite is not None:
+            rows += [row for flag in (NAN, INFINITY) for row in np.flatnonzero(self.nonfinite & flag)[:2]]
+        return np.unique(np.array([*rows, *np.flatnonzero(self.constant())[:2]], dtype=np.int64))
+
+
+def merged(columns: list[Column]) -> Column:
+    if len(columns) == 1:
+        return columns[0]
+    arrays = {name: np.concatenate([getattr(column, name) for column in columns]) for name in columns[0].arrays()}
+    return Column(columns[0].kind, **arrays, dropped=sum(column.dropped for column in columns))

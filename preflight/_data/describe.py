@@ -1,0 +1,230 @@
+"""Reduce a group of samples to Columns. This is the scan's inner loop.
+
+Work is done a field at a time over the whole group, by `map`, `stack` and NumPy, because a Python call for each field
+of each sample would cost more than reading a table's row does.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from preflight._data.columns import INFINITY, NAN, Column, Kind
+from preflight._data.fields import MOST_DEPTH, as_array, children, is_image, join
+
+_MOST_POSITIONS = 16  # the items of a longer sequence share the field `*`
+_MOST_KEYS = 512
+_SMALL = 4096  # elements; smaller arrays are copied together and reduced at once
+_Values = Sequence[Any]
+
+
+class Description:
+    def __init__(self, digests: bool = False) -> None:
+        self._digests = digests
+        self.columns: dict[tuple[str, Kind], list[Column]] = {}
+        self.bytes = 0
+
+    def add(self, values: _Values, indices: np.ndarray, field: str = "", depth: int = 0) -> None:
+        for kind, group, where in _grouped(values, indices, type):
+            first = group[0]
+            if isinstance(first, torch.Tensor):
+                self._tensors(group, where, field)
+            elif isinstance(first, np.ndarray):
+                for key, arrays, rows in _grouped(group, where, _array_key):
+                    self._arrays(Kind("array", "ndarray", str(key[0]), key[1], oddity=key[2]), arrays, rows, field)
+            elif isinstance(first, str | bytes):
+                self._texts(Kind("text", "str" if isinstance(first, str) else "bytes", ndim=1), group, where, field)
+            elif isinstance(first, int | float | np.number | np.bool_):
+                self._numbers(group, where, field)
+            elif first is None or depth > MOST_DEPTH:
+                self._note(field, Kind("none" if first is None else "other", kind.__name__), where)
+            elif is_image(first):
+                for mode, images, rows in _grouped(group, where, attrgetter("mode")):
+                    arrays = [np.asarray(image) for image in images]
+                    self._arrays(Kind("image", "Image", mode, arrays[0].ndim), arrays, rows, field)
+            elif isinstance(first, list | tuple) and not hasattr(first, "_fields"):
+                self._sequences(group, where, field, depth)
+            else:
+                self._containers(group, where, field, depth)
+
+    def _containers(self, values: _Values, indices: np.ndarray, field: str, depth: int) -> None:
+        name = type(values[0]).__name__
+        parts = values if type(values[0]) is dict else [children(value) or {} for value in values]
+        for keys, group, where in _grouped(parts, indices, tuple):
+            category = "container" if keys or isinstance(values[0], Mapping) else "other"
+            self._note(field, Kind(category, name, keys=tuple(sorted(map(str, keys[:_MOST_KEYS])))), where)
+            for key in keys[:_MOST_KEYS]:
+                self.add(list(map(itemgetter(key), group)), where, join(field, key), depth + 1)
+
+    def _sequences(self, values: _Values, indices: np.ndarray, field: str, depth: int) -> None:
+        name = type(values[0]).__name__
+        if isinstance(values[0], list) or len(values[0]) > _MOST_POSITIONS:
+            arrays = list(map(_numbers_in, values))
+            numeric = np.array([array is not None for array in arrays])
+            found = list(itertools.compress(arrays, numeric))
+            for key, group, where in _grouped(found, indices[numeric], _list_key):
+                self._arrays(Kind("numbers", name, *key), group, where, field)
+            values, indices = list(itertools.compress(values, ~numeric)), indices[~numeric]
+        for length, group, where in _grouped(values, indices, len):
+            self._note(field, Kind("container", name, ndim=1), where, np.full((len(where), 1), length, np.int32))
+            if length > _MOST_POSITIONS:
+                # One item of each stands for the rest, so that a record's size does not follow its sample's.
+                self.add(list(map(itemgetter(0), group)), where, join(field, "*"), depth + 1)
+            else:
+                for position, column in enumerate(zip(*group, strict=True)):
+                    self.add(column, where, join(field, position), depth + 1)
+
+    def _numbers(self, values: _Values, indices: np.ndarray, field: str) -> None:
+        array = np.array(values)
+        if isinstance(values[0], np.generic):
+            kind = Kind("number", "NumPy", str(array.dtype))
+        else:
+            name = "bool" if isinstance(values[0], bool) else "int" if isinstance(values[0], int) else "float"
+            kind = Kind("number", name, name)
+        if array.dtype.kind == "O" or kind.type == "int" and array.dtype != np.int64:
+            beyond = np.array([not -(2**63) <= value < 2**63 for value in values])
+            self._note(field, kind._replace(oddity="too large for int64"), indices[beyond])
+            if not beyond.all():
+                self._numbers(list(itertools.compress(values, ~beyond)), indices[~beyond], field)
+        else:
+            self._stacked(kind, array, indices, field)
+
+    def _texts(self, kind: Kind, values: _Values, indices: np.ndarray, field: str) -> None:
+        lengths = np.fromiter(map(len, values), np.int32, len(values))
+        column = self._note(field, kind, indices, lengths[:, None])
+        self.bytes += int(lengths.sum())
+        if self._digests:
+            encoded = (text.encode(errors="replace") if isinstance(text, str) else text for text in values)
+            column.digest = np.fromiter(map(bytes_digest, encoded), np.uint64, len(values))
+
+    def _tensors(self, values: _Values, indices: np.ndarray, field: str) -> None:
+        for key, group, where in _grouped(values, indices, _TENSOR_KEY):
+            dtype, ndim, requires_grad, is_cpu = key
+            oddity = "requires grad" if requires_grad else "" if is_cpu else f"on {group[0].device.type}"
+            kind = Kind("array", "Tensor", str(dtype).removeprefix("torch."), ndim, oddity=oddity)
+            stacked = None
+            if type(group[0]) is torch.Tensor and group[0].numel() <= _SMALL and not oddity:
+                stacked = _stacked_if_alike(group)
+            if stacked is not None:
+                self._stacked(kind, stacked, where, field)
+                continue
+            arrays = list(map(as_array, group))
+            if all(array is not None for array in arrays):
+                self._arrays(kind, arrays, where, field)
+            else:
+                self._note(field, Kind("other", f"{group[0].layout} Tensor".removeprefix("torch.")), where)
+
+    def _arrays(self, kind: Kind, arrays: _Values, indices: np.ndarray, field: str) -> None:
+        count = len(arrays)
+        shapes = itertools.chain.from_iterable(map(attrgetter("shape"), arrays))
+        column = self._note(field, kind, indices, np.fromiter(shapes, np.int32, count * kind.ndim).reshape(count, -1))
+        if arrays[0].dtype.kind not in "biufc":
+            return
+        sizes = column.sizes()
+        self.bytes += int(sizes.sum()) * arrays[0].itemsize
+        low, high = np.full((2, count), np.nan)
+        if sizes.max() > _SMALL:
+            for row in np.flatnonzero(sizes):
+                real = _real(arrays[row])
+                low[row], high[row] = real.min(), real.max()
+        elif sizes.any():
+            flat = _real(np.concatenate(arrays, axis=None if kind.ndim != 1 else 0))
+            starts = (sizes.cumsum() - sizes)[sizes > 0]
+            low[sizes > 0], high[sizes > 0] = np.minimum.reduceat(flat, starts), np.maximum.reduceat(flat, starts)
+        self._finish(column, arrays, low, high, sizes > 0)
+
+    def _stacked(self, kind: Kind, stacked: np.ndarray, indices: np.ndarray, field: str) -> None:
+        column = self._note(field, kind, indices, np.tile(np.array(stacked.shape[1:], np.int32), (len(stacked), 1)))
+        self.bytes += stacked.nbytes
+        rows = _real(stacked.reshape(len(stacked), -1))
+        self._finish(column, stacked, rows.min(axis=1).astype(float), rows.max(axis=1).astype(float), True)
+
+    def _finish(self, column: Column, arrays: Any, low: np.ndarray, high: np.ndarray, filled: Any) -> None:
+        """A minimum and a maximum show NaN and infinity too, so only the rows that have one are looked at again."""
+        column.nonfinite = np.zeros(len(low), np.uint8)
+        for row in np.flatnonzero(~(np.isfinite(low) & np.isfinite(high)) & filled):
+            array = _real(np.asarray(arrays[row]))
+            column.nonfinite[row] = NAN * np.isnan(array).any() + INFINITY * np.isinf(array).any()
+            finite = array[np.isfinite(array)]
+            low[row], high[row] = (finite.min(), finite.max()) if finite.size else (np.nan, np.nan)
+        column.low = _narrowed(low)
+        column.high = _narrowed(high) if column.kind.ndim else column.low
+        if self._digests:
+            column.digest = np.fromiter(map(array_digest, arrays), np.uint64, len(low))
+
+    def _note(self, field: str, kind: Kind, indices: np.ndarray, dims: np.ndarray | None = None) -> Column:
+        column = Column(kind, indices, np.empty((len(indices), 0), np.int32) if dims is None else dims)
+        self.columns.setdefault((field, kind), []).append(column)
+        return column
+
+
+def array_digest(array: Any) -> int:
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    if (whole := len(data) // 8192 * 8192) > 2**16:
+        # Summing along both axes runs at the speed of memory, and any one changed value still shows.
+        table = data[:whole].view(np.uint64).reshape(-1, 1024)
+        return bytes_digest(table.sum(axis=0).tobytes() + table.sum(axis=1).tobytes() + data[whole:].tobytes())
+    return bytes_digest(data.data)
+
+
+def bytes_digest(data: Any) -> int:
+    return int.from_bytes(hashlib.sha1(data, usedforsecurity=False).digest()[:8], "little")
+
+
+def _grouped(values: _Values, indices: np.ndarray, key: Callable[[Any], Hashable]) -> Iterator[tuple[Any, Any, Any]]:
+    keys = list(map(key, values))
+    if keys and keys.count(keys[0]) == len(keys):
+        yield keys[0], values, indices
+        return
+    rows: dict[Hashable, list[int]] = {}
+    for row, found in enumerate(keys):
+        rows.setdefault(found, []).append(row)
+    for found, members in rows.items():
+        yield found, [values[row] for row in members], indices[members]
+
+
+_TENSOR_KEY = attrgetter("dtype", "ndim", "requires_grad", "is_cpu")
+
+
+def _array_key(array: np.ndarray) -> tuple[np.dtype, int, str]:
+    backwards = not array.flags.c_contiguous and min(array.strides) < 0
+    return array.dtype, array.ndim, "negative strides" if backwards else ""
+
+
+def _list_key(array: np.ndarray) -> tuple[str, int]:
+    return {"b": "bool", "f": "float", "c": "complex"}.get(array.dtype.kind, "int") if array.size else "", array.ndim
+
+
+def _numbers_in(items: Any) -> np.ndarray | None:
+    first = items
+    for _ in range(4):
+        if isinstance(first, list | tuple) and first:
+            first = first[0]
+    if not isinstance(first, int | float | np.number | list):
+        return None
+    return as_array(items if isinstance(items, list) else list(items))
+
+
+def _stacked_if_alike(tensors: _Values) -> np.ndarray | None:
+    try:
+        return as_array(torch.stack(tuple(tensors))) if tensors[0].numel() else None
+    except RuntimeError:
+        return None
+
+
+def _real(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind == "c":
+        return np.abs(array)  # type: ignore[no-any-return]
+    return array.astype(np.float32) if array.dtype == np.float16 else array  # NumPy reduces float16 slowly
+
+
+def _narrowed(values: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        narrow = values.astype(np.float32)
+    return narrow if np.array_equal(narrow, values, equal_nan=True) else values

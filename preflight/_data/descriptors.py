@@ -1,0 +1,37 @@
+"""Files that were opened before a fork. All the copies of such a file share one offset."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import sys
+
+import psutil
+
+
+def read_offsets() -> dict[tuple[int, str], int]:
+    """The offset of each regular file that this process has open for reading, by descriptor and path."""
+    if sys.platform != "linux":
+        return {}
+    files = psutil.Process().open_files()
+    return {(file.fd, file.path): file.position for file in files if file.mode in ("r", "r+")}
+
+
+def restore_offsets(offsets: dict[tuple[int, str], int]) -> list[str]:
+    """Returns the files whose offset had moved."""
+    moved = [file for file, position in read_offsets().items() if offsets.get(file, position) != position]
+    for file in moved:
+        os.lseek(file[0], offsets[file], os.SEEK_SET)
+    return [path for _, path in moved]
+
+
+def unshare_offsets() -> None:
+    """Give this process its own offset in each file, so that its reads disturb neither its parent nor its siblings."""
+    for (descriptor, _), position in read_offsets().items():
+        with contextlib.suppress(OSError):
+            access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+            own = os.open(f"/proc/self/fd/{descriptor}", access)
+            os.lseek(own, position, os.SEEK_SET)
+            os.dup2(own, descriptor, os.get_inheritable(descriptor))
+            os.close(own)

@@ -1,0 +1,84 @@
+"""What a task has at hand in a reader: the dataset, read as a DataLoader reads it, and a pulse that shows where."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+# The slots of the pulse.
+BEATS, INDEX, PHASE = range(3)
+# Its phases. In all but the first the user's code runs, or data that it made is touched.
+OURS, STARTING, READING, READING_MANY, DESCRIBING, COLLATING = range(6)
+
+
+@dataclass
+class Recipe:
+    """The parts of a loader that its workers get."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], None] | None
+    batched: bool
+    keys: Sequence[Any] | None = None  # what the sampler asks for, where that is not an index
+
+
+@dataclass
+class Desk:
+    recipe: Recipe
+    pulse: Any
+    in_worker: bool = False
+    loader: DataLoader | None = None  # not in a spawned reader
+    lists_samples: bool = False  # `__getitems__` has been seen to give a list of samples, not a finished batch
+    last_read: int = -1
+    memory: dict[str, Any] = field(default_factory=dict)  # what one task leaves for the next
+
+    @property
+    def reads_many(self) -> bool:
+        return self.recipe.batched and bool(getattr(self.recipe.dataset, "__getitems__", None))
+
+    def beat(self, phase: int, index: int = -1) -> None:
+        self.pulse[BEATS] += 1
+        self.pulse[INDEX] = index
+        self.pulse[PHASE] = phase
+
+    @contextlib.contextmanager
+    def phase(self, phase: int, index: int = -1) -> Iterator[None]:
+        self.beat(phase, index)
+        try:
+            yield
+        finally:
+            self.beat(OURS)
+
+    def read(self, index: int) -> Any:
+        self.last_read = index
+        with self.phase(READING, index):
+            key = index if self.recipe.keys is None else self.recipe.keys[index]
+            if not self.reads_many:
+                return self.recipe.dataset[key]
+            result = self.recipe.dataset.__getitems__([key])
+            self.lists_samples = isinstance(result, list | tuple) and len(result) == 1
+            return result[0] if self.lists_samples else result
+
+    def read_each(self, indices: Sequence[int]) -> list[Any]:
+        if self.recipe.keys is not None:
+            return [self.read(index) for index in indices]
+        samples = []
+        with self.phase(READING):
+            for index in indices:
+                self.pulse[INDEX] = index
+                samples.append(self.recipe.dataset[index])
+        return samples
+
+    def read_many(self, indices: Sequence[int]) -> Any:
+        self.last_read = -1
+        with self.phase(READING_MANY):
+            keys = self.recipe.keys
+            return self.recipe.dataset.__getitems__(list(indices) if keys is None else [keys[i] for i in indices])
+
+    def collate(self, samples: Any) -> Any:
+        with self.phase(COLLATING):
+            return self.recipe.collate_fn(samples if self.recipe.batched else samples[0])

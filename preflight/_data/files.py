@@ -1,0 +1,122 @@
+"""Which file a sample comes from: people fix files, not indices."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import sys
+import traceback
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+
+from preflight._budget import Deadline
+from preflight._data.desk import DESCRIBING, INDEX, Desk
+from preflight._data.objects import attributes
+from preflight._failure import is_users
+
+_PATH_IN_TEXT = re.compile(r"""['"]([^'"\n]+\.\w{1,6})['"]""")
+_NOT_DATA = re.compile(r"^/(proc|sys|dev)/|\.(pyc?|so)(\.\d+)*$")
+_MOST_READ_AGAIN = 100
+
+
+def watch_opened_files(desk: Desk) -> None:
+    """An audit hook cannot be removed, so this is only for a process that will be thrown away."""
+    opened: list[Any] = desk.memory.setdefault("opened", [None])
+
+    def note(path: Any) -> None:
+        if opened[0] != desk.pulse[INDEX] or len(opened) > 16:
+            opened[:] = [desk.pulse[INDEX]]
+        opened.append(path)
+
+    def noting(read: Any) -> Any:
+        @functools.wraps(read)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            note(args[0] if args else None)
+            return read(*args, **kwargs)
+
+        return noted
+
+    sys.addaudithook(lambda event, args: note(args[0]) if event == "open" else None)
+    if hasattr(cv2 := sys.modules.get("cv2"), "imread"):  # it opens files in C
+        cv2.imread = noting(cv2.imread)  # type: ignore[union-attr]
+
+
+def file_of_failure(desk: Desk, index: int, error: BaseException) -> str | None:
+    opened = _opened(desk, index)
+    if named := _as_path(getattr(error, "filename", None), must_exist=False):
+        return named
+    quoted = (path for text in error.args if isinstance(text, str) for path in _PATH_IN_TEXT.findall(text[:2000]))
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if is_users(frame.f_code.co_filename)]
+    nearby = (value for frame in reversed(frames) for value in list(frame.f_locals.values()))
+    return (
+        next(filter(None, map(_as_path, quoted)), None)
+        or (opened[-1] if opened else None)
+        or next(filter(None, map(_as_path, nearby)), None)
+    )
+
+
+def files_of(desk: Desk, indices: list[int], field: str | None, unreadable: set[int]) -> dict[int, str]:
+    """A task. Where a read opens several files, the one whose path holds the field's name wins."""
+    found, deadline = {}, Deadline(1.0)
+    for number, index in enumerate(indices):
+        paths = []
+        if index not in unreadable and number < _MOST_READ_AGAIN and not deadline.passed:
+            with contextlib.suppress(Exception):
+                desk.read(index)
+            paths = _opened(desk, index)
+        with desk.phase(DESCRIBING), contextlib.suppress(Exception):
+            paths = paths or (listed_files(desk.recipe.dataset, index) if desk.recipe.keys is None else [])
+        if paths:
+            found[index] = next((path for path in paths if field and field.isalpha() and field in path), paths[0])
+    return found
+
+
+def unwrapped(dataset: Any, index: int) -> tuple[Any, int]:
+    """The dataset that really holds a sample, and the sample's index there."""
+    if isinstance(dataset, Subset):
+        return unwrapped(dataset.dataset, int(dataset.indices[index]))
+    if isinstance(dataset, ConcatDataset):
+        part = int(np.searchsorted(dataset.cumulative_sizes, index, side="right"))
+        return unwrapped(dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
+    return dataset, index
+
+
+def listed_files(dataset: Any, index: int, depth: int = 0) -> list[str]:
+    """The paths at `index` in those of the dataset's own lists that are as long as it is."""
+    dataset, index = unwrapped(dataset, index)
+    held = list(attributes(dataset).values())
+    roots = ["", *(value for value in held if isinstance(value, str | os.PathLike) and os.path.isdir(value))]
+    paths: list[str] = []
+    for value in held:
+        if not hasattr(type(value), "__len__") or isinstance(value, str) or not hasattr(type(value), "__getitem__"):
+            continue
+        if getattr(value, "ndim", 1) == 0 or len(value) != len(dataset):
+            continue
+        if isinstance(value, list | tuple) or isinstance(value, np.ndarray) and value.dtype.kind in "OU":
+            entry = value[index]
+        elif hasattr(type(value), "iloc"):
+            entry = value.iloc[index]
+        else:
+            paths += listed_files(value, index, depth + 1) if depth < 3 else []
+            continue
+        parts = entry.values() if isinstance(entry, dict) else entry
+        parts = [entry] if isinstance(entry, str) or not hasattr(entry, "__iter__") else list(parts)[:32]
+        names = [part for part in parts if isinstance(part, str | os.PathLike) and 0 < len(str(part)) < 1024]
+        paths += filter(None, (_as_path(os.path.join(root, name)) for name in names for root in roots))
+    return paths
+
+
+def _opened(desk: Desk, index: int) -> list[str]:
+    for_index, *opened = desk.memory.get("opened", [None])
+    paths = (_as_path(path, must_exist=False) for path in opened) if for_index == index else ()
+    return [path for path in paths if path and not _NOT_DATA.search(path) and is_users(path)]
+
+
+def _as_path(value: Any, must_exist: bool = True) -> str | None:
+    if not isinstance(value, str | os.PathLike) or len(path := os.fsdecode(value)) > 4096:
+        return None
+    return path if not must_exist or os.path.isfile(path) else None

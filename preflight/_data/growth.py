@@ -1,0 +1,62 @@
+"""How a reader's memory and open files grow as it reads."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import psutil
+
+from preflight._data import host
+
+
+class Usage(NamedTuple):
+    pid: int
+    reads: int
+    allocated: int
+    private: int
+    descriptors: int
+
+
+def usage(reads: int) -> Usage:
+    pid = os.getpid()
+    return Usage(pid, reads, host.allocated_memory(pid), host.private_memory(pid), psutil.Process().num_fds())
+
+
+@dataclass(frozen=True)
+class Growth:
+    """For one reader: what it held at the end, and what each further read adds."""
+
+    reads: int = 0
+    private: int = 0
+    bytes_per_read: float = 0.0
+    copied_per_read: float = 0.0  # the parent's pages, copied as they are touched
+    descriptors: int = 0
+    descriptors_per_read: float = 0.0
+
+
+def growth_of(points: list[Usage]) -> Growth:
+    if not points:
+        return Growth()
+    longest = max(points, key=lambda point: point.reads).pid
+    own = [point for point in points if point.pid == longest]
+    last = own[-1]
+    if last.descriptors >= host.descriptor_limit():
+        return Growth(last.reads, 0, 0, 0, last.descriptors, last.descriptors / max(1, last.reads))
+    allocated = _steady_slope(own, "allocated", 2**24)
+    copied = max(0.0, _steady_slope(own, "private", 2**26) - allocated)
+    return Growth(last.reads, last.private, allocated, copied, last.descriptors, _steady_slope(own, "descriptors", 16))
+
+
+def _steady_slope(points: list[Usage], name: str, least: int) -> float:
+    """Zero unless it rose alike over the last two stretches: a cache that fills up, or a warm-up, levels off."""
+    last = points[-1]
+    middle = next((point for point in reversed(points) if point.reads <= last.reads * 0.75), None)
+    first = middle and next((point for point in reversed(points) if point.reads <= middle.reads * 0.6), None)
+    if not middle or not first or getattr(last, name) - getattr(first, name) < least:
+        return 0.0
+    early, late = (
+        (getattr(b, name) - getattr(a, name)) / (b.reads - a.reads) for a, b in ((first, middle), (middle, last))
+    )
+    return min(early, late) if late > 0.7 * early > 0 else 0.0

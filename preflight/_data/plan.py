@@ -1,0 +1,153 @@
+"""How training will form its batches: what the dataset's length and the sampler say before anything is read."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch.utils import data
+
+from preflight._budget import Deadline
+from preflight._data.desk import READING_MANY, Desk
+from preflight._data.objects import attributes
+from preflight._failure import Failure
+
+LIKELY = 1e-4  # the chance in one epoch that comes to one in a hundred over a hundred epochs
+_EPOCHS = 3
+_MOST_DRAWN = 2_000_000
+
+
+@dataclass
+class Plan:
+    length: int | None = None
+    batch_size: int = 1
+    batch_count: int | None = None
+    last_size: int | None = None  # of the short final batch
+    order: str = "sequential"  # or "shuffled" (any two samples can meet), or "drawn" (see `flat`)
+    flat: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # a few epochs' indices, end to end
+    sizes: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # and the sizes of their batches
+    reachable: np.ndarray | range | None = None  # None unless it is certain that training reads no others
+    past_end: list[int] = field(default_factory=list)
+    keys: list[Any] | None = None
+    failure: Failure | None = None
+
+    def reaches(self, indices: np.ndarray) -> np.ndarray:
+        if self.reachable is None:
+            return np.ones(len(indices), bool)
+        if isinstance(self.reachable, range):
+            return indices < self.reachable.stop
+        return np.isin(indices, self.reachable)
+
+    def batch_of(self, index: int) -> list[int] | None:
+        """A batch of training's that holds the sample, where those can be known."""
+        if self.order == "sequential" and self.length is not None:
+            start = index - index % self.batch_size
+            return list(range(start, min(start + self.batch_size, self.length)))
+        if not len(places := np.flatnonzero(self.flat == index)):
+            return None
+        ends = self.sizes.cumsum()
+        number = np.searchsorted(ends, places[0], side="right")
+        return self.flat[ends[number] - self.sizes[number] : ends[number]].tolist()  # type: ignore[no-any-return]
+
+    def drawn_batches(self) -> Iterator[list[int]]:
+        for end, size in zip(self.sizes.cumsum().tolist(), self.sizes.tolist(), strict=True):
+            yield self.flat[end - size : end].tolist()
+
+
+def survey(desk: Desk, seconds: float) -> Plan:
+    """A task for a forked reader, so that drawing from the sampler leaves the real one as it was."""
+    loader = desk.loader
+    assert loader is not None
+    plan = Plan(batch_size=loader.batch_size or 1)
+    try:
+        with desk.phase(READING_MANY):
+            if isinstance(loader.dataset, data.IterableDataset):
+                return plan
+            with contextlib.suppress(*(() if hasattr(loader.dataset, "__len__") else (TypeError,))):
+                plan.length = len(loader.dataset)
+            if not _plan_stock(plan, loader):
+                _plan_by_drawing(plan, desk, loader, Deadline(seconds))
+    except Exception as error:
+        plan.failure = Failure.caught(error)
+    return plan
+
+
+def _plan_stock(plan: Plan, loader: data.DataLoader) -> bool:
+    """torch's own samplers are understood without drawing, which for a billion samples could not be done."""
+    batcher: Any = loader.batch_sampler
+    if plan.length is None or batcher is not None and type(batcher) is not data.BatchSampler:
+        return False
+    sampler: Any = loader.sampler if batcher is None else batcher.sampler
+    kind = type(sampler)
+    if kind in (data.SequentialSampler, data.RandomSampler):
+        span = len(sampler.data_source)
+        plan.reachable = range(span) if span < plan.length else None
+        beyond = np.arange(plan.length, min(span, plan.length + 100_000))
+    elif kind is data.DistributedSampler:  # the other ranks read the rest
+        beyond = np.arange(plan.length, min(len(sampler.dataset), plan.length + 100_000))
+    elif kind in (data.WeightedRandomSampler, data.SubsetRandomSampler):
+        weighted = kind is data.WeightedRandomSampler
+        possible = np.flatnonzero(sampler.weights.numpy()) if weighted else np.unique(np.asarray(sampler.indices))
+        if possible.dtype.kind not in "iu" or possible.min(initial=0) < 0:
+            return False
+        plan.reachable, beyond = possible, possible[possible >= plan.length]
+    else:
+        return False
+    count, size = len(sampler), 1 if batcher is None else batcher.batch_size
+    dropped = batcher is not None and batcher.drop_last
+    plan.order = "sequential" if kind is data.SequentialSampler else "shuffled"
+    plan.batch_size, plan.batch_count = max(1, min(size, count)), count // size if dropped else -(-count // size)
+    plan.last_size = None if dropped or count < size else count % size or None
+    plan.past_end = beyond.tolist()
+    if dropped and plan.order == "sequential":
+        plan.reachable = range(count - count % size)
+    return True
+
+
+def _plan_by_drawing(plan: Plan, desk: Desk, loader: data.DataLoader, deadline: Deadline) -> None:
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    epochs: list[list[list[Any]]] = []
+    drawn, whole = 0, True
+    while len(epochs) < _EPOCHS and whole:
+        epochs.append([])
+        for batch in sampler:
+            desk.beat(READING_MANY)
+            epochs[-1].append([batch] if loader.batch_sampler is None else list(batch))
+            drawn += len(epochs[-1][-1]) or 1
+            if not (whole := drawn < _MOST_DRAWN and not deadline.passed):
+                break
+    first_is_whole = whole or len(epochs) > 1
+    plan.batch_count = len(epochs[0]) if first_is_whole else None
+    batches = [batch for epoch in epochs for batch in epoch if batch]
+    if not batches:
+        return
+    try:
+        flat = np.array([operator.index(key) for key in itertools.chain.from_iterable(batches)], np.int64)
+    except TypeError:
+        flat = None
+    if flat is None or plan.length is None:
+        # The dataset is asked for names, tuples or lists, so a sample is known by its place in the first epoch.
+        batches = [batch for batch in epochs[0] if batch]
+        plan.keys = list(itertools.chain.from_iterable(batches))
+        plan.length, flat = len(plan.keys), np.arange(len(plan.keys))
+    flat = np.where((flat < 0) & (flat >= -plan.length), flat + plan.length, flat)
+    plan.order, plan.flat, plan.sizes = "drawn", flat, np.array(list(map(len, batches)))
+    plan.batch_size = max(Counter(plan.sizes.tolist()).items(), key=lambda item: item[0] * item[1])[0]
+    plan.past_end = np.unique(flat[(flat >= plan.length) | (flat < 0)]).tolist()
+    if first_is_whole and epochs[0] and 0 < len(epochs[0][-1]) < plan.batch_size and loader.batch_size:
+        plan.last_size = len(epochs[0][-1])
+    if whole and plan.keys is None and not _may_vary(sampler):
+        sets = [np.unique(part) for part in np.split(flat, np.cumsum([sum(map(len, e)) for e in epochs])[:-1])]
+        plan.reachable = sets[0] if all(np.array_equal(sets[0], other) for other in sets) else None
+
+
+def _may_vary(sampler: Any) -> bool:
+    """Whether another epoch or another rank could ask for other samples."""
+    parts = [sampler, *attributes(sampler).values()]
+    return any(hasattr(type(part), "set_epoch") or "rank" in attributes(part) for part in parts)

@@ -1,0 +1,174 @@
+"""A few readers: hands them tasks, notices when one crashes or hangs, and replaces it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from typing import Any, Protocol
+
+from torch.utils.data import DataLoader
+
+from preflight._data.desk import OURS, READING, STARTING, Desk, Recipe
+from preflight._data.reader import Lost, Reader, Task
+from preflight._failure import Failure
+from preflight._journal import Activity, Journal
+from preflight._watchdog import Overdue, alarm
+
+Arguments = tuple[Any, ...]
+_MOST_SPARES = 8
+_START_S = 120.0
+
+
+@dataclass(frozen=True)
+class Patience:
+    read_s: float
+    first_read_s: float
+
+
+@dataclass
+class Stalled:
+    """A read is taking far longer than the others. Its task goes on, but the rest need not wait behind it."""
+
+    index: int
+
+
+class Readers(Protocol):
+    size: int
+
+    def run(
+        self, task: Task, supply: Callable[[], Arguments | None], stall_s: Callable[[], float] | None = None
+    ) -> Iterator[tuple[Arguments, Any]]:
+        """Run the task with each of the supply's arguments, and yield them with the result, a Lost or a Stalled.
+
+        It ends when no task is running and the supply has nothing.
+        """
+
+    def close(self) -> None: ...
+
+
+def call(readers: Readers, task: Task, *args: Any) -> Any:
+    """Run one task. Raises Lost."""
+    pending = [args]
+    [(_, result)] = readers.run(task, lambda: pending.pop() if pending else None)
+    if isinstance(result, Lost):
+        raise result
+    return result
+
+
+class Pool:
+    def __init__(self, start: Callable[[int], Reader], size: int, patience: Patience) -> None:
+        self.size = size
+        self.single_use = False  # reading changes the dataset, so each task needs a fresh copy of it
+        self._start, self._patience = start, patience
+        self._numbers = itertools.count()
+        self._idle: list[Reader] = []
+        self._all: list[Reader] = []
+
+    def __enter__(self) -> Pool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop every reader. A later task starts new ones."""
+        for reader in self._all:
+            reader.stop()
+        self._all, self._idle = [], []
+
+    def run(
+        self, task: Task, supply: Callable[[], Arguments | None], stall_s: Callable[[], float] | None = None
+    ) -> Iterator[tuple[Arguments, Any]]:
+        busy: dict[Reader, Arguments] = {}
+        stalled: set[Reader] = set()
+        try:
+            while True:
+                while len(busy) - len(stalled) < self.size and (args := supply()) is not None:
+                    reader = self._free_reader()
+                    reader.send(task, *args)
+                    busy[reader] = args
+                if not busy:
+                    return
+                ready = wait([end for reader in busy for end in (reader.connection, reader.sentinel)], 0.1)
+                for reader in list(busy):
+                    if reader.connection in ready or not reader.alive:
+                        result = reader.receive()
+                    elif reader.stalled_s() > (limit := self._limit(reader)):
+                        result = reader.give_up(limit)
+                    else:
+                        phase, index = reader.position
+                        slow = stall_s and phase == READING and reader.stalled_s() > stall_s()
+                        if slow and reader not in stalled and len(stalled) < _MOST_SPARES:
+                            stalled.add(reader)
+                            yield busy[reader], Stalled(index)
+                        continue
+                    stalled.discard(reader)
+                    self._release(reader, keep=not isinstance(result, Lost) and not getattr(result, "spent", False))
+                    yield busy.pop(reader), result
+        finally:
+            for reader in busy:
+                self._release(reader, keep=False)
+
+    def _free_reader(self) -> Reader:
+        while self._idle:
+            if (reader := self._idle.pop()).alive:
+                return reader
+            self._release(reader, keep=False)
+        self._all.append(self._start(next(self._numbers)))
+        return self._all[-1]
+
+    def _release(self, reader: Reader, keep: bool) -> None:
+        if keep and not self.single_use and len(self._idle) < self.size:
+            self._idle.append(reader)
+        else:
+            reader.stop()
+            if reader in self._all:
+                self._all.remove(reader)
+
+    def _limit(self, reader: Reader) -> float:
+        phase = reader.position[0]
+        if phase == OURS or phase == STARTING and reader.role.method != "fork":
+            return max(_START_S, self._patience.first_read_s)
+        return self._patience.first_read_s if reader.fresh else self._patience.read_s
+
+
+class ThisProcess:
+    """Runs the tasks here, for a dataset that works in no other process."""
+
+    size = 1
+
+    def __init__(self, recipe: Recipe, loader: DataLoader, split: str, patience: Patience, journal: Journal) -> None:
+        self._desk = Desk(recipe, [0, -1, OURS], loader=loader)
+        self._patience, self._journal = patience, journal
+        self._activity = Activity("sample-crash", "reading the dataset in the main process", split=split)
+
+    def run(
+        self, task: Task, supply: Callable[[], Arguments | None], stall_s: Callable[[], float] | None = None
+    ) -> Iterator[tuple[Arguments, Any]]:
+        while (args := supply()) is not None:
+            yield args, self._run_one(task, args)
+
+    def close(self) -> None:
+        self._desk.memory.clear()
+
+    def _run_one(self, task: Task, args: Arguments) -> Any:
+        last = [list(self._desk.pulse), time.monotonic()]
+
+        def is_stuck() -> bool:
+            if (pulse := list(self._desk.pulse)) != last[0]:
+                last[:] = pulse, time.monotonic()
+            return pulse[2] != OURS and time.monotonic() - last[1] > self._patience.read_s  # type: ignore[operator]
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._journal.doing(self._activity))
+            try:
+                stack.enter_context(alarm(is_stuck, min(1.0, self._patience.read_s / 2)))
+                return task(self._desk, *args)
+            except Overdue as overdue:
+                frames = Failure.caught(overdue).frames
+                _, index, phase = last[0]  # type: ignore[misc]
+                return Lost(Failure("hang", f"no answer in {self._patience.read_s:.3g} s", frames=frames), phase, index)

@@ -1,0 +1,109 @@
+"""All that the scan found in one split."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from preflight._data.columns import Column, Kind, Shape, merged
+from preflight._failure import Failure
+
+_MOST_BYTES = 128 * 2**20
+_MOST_COLUMNS = 4096
+_MOST_CAUSES = 50
+
+
+@dataclass
+class ReadFault:
+    """The samples that fail in one way."""
+
+    failure: Failure
+    samples: list[int] = field(default_factory=list)
+    files: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass
+class Variant:
+    """The samples in which a field has one kind and one shape."""
+
+    kind: Kind
+    shape: Shape
+    indices: np.ndarray
+
+
+class Records:
+    def __init__(self) -> None:
+        self._pieces: dict[str, dict[Kind, list[Column]]] = {}
+        self._held_bytes = self._column_count = 0
+        self.faults: dict[object, ReadFault] = {}
+        self.failed: set[int] = set()
+        self.kept: dict[int, bytes] = {}  # notable samples as they were read: a second read may differ
+        self.described = 0
+        self.sample_bytes = 0
+        self.thinned = False
+
+    @property
+    def scanned(self) -> int:
+        return self.described + len(self.failed)
+
+    def add_columns(self, columns: Mapping[tuple[str, Kind], Column]) -> None:
+        for (name, kind), column in columns.items():
+            if kind not in self._pieces.get(name, ()):
+                if self._column_count >= _MOST_COLUMNS:
+                    continue
+                self._column_count += 1
+            pieces = self._pieces.setdefault(name, {}).setdefault(kind, [])
+            if self._held_bytes > _MOST_BYTES and pieces:
+                column = self._thinned(column, pieces[0])
+            self._held_bytes += sum(array.nbytes for array in column.arrays().values())
+            pieces.append(column)
+
+    def add_failure(self, index: int, failure: Failure, file: str | None = None) -> None:
+        if index not in self.failed:
+            self.failed.add(index)
+            known = failure.origin in self.faults or len(self.faults) < _MOST_CAUSES
+            fault = self.faults.setdefault(failure.origin if known else None, ReadFault(failure))
+            fault.samples.append(index)
+            if file:
+                fault.files[index] = file
+
+    def fields(self) -> list[str]:
+        return list(self._pieces)
+
+    def columns(self, name: str) -> list[Column]:
+        """One for each kind that the field has, the commonest first."""
+        for pieces in self._pieces.get(name, {}).values():
+            pieces[:] = [merged(pieces)]
+        columns = (pieces[0] for pieces in self._pieces.get(name, {}).values())
+        return sorted(columns, key=lambda column: (-column.count, column.indices.min()))
+
+    def all_columns(self) -> Iterator[tuple[str, Column]]:
+        return ((name, column) for name in self.fields() for column in self.columns(name))
+
+    def variants(self, name: str) -> list[Variant]:
+        """The commonest first. The length of a text is no part of its shape."""
+        found = [
+            Variant(column.kind, shape, indices)
+            for column in self.columns(name)
+            for shape, indices in ([((), column.indices)] if column.kind.category == "text" else column.shapes())
+        ]
+        return sorted(found, key=lambda variant: -len(variant.indices))
+
+    def indices(self) -> np.ndarray:
+        """The samples that were read without a failure."""
+        return np.concatenate([column.indices for column in self.columns("")] or [np.empty(0, np.int64)])
+
+    def _thinned(self, column: Column, first: Column) -> Column:
+        """Past the limit on memory, keep only the rows that could become a finding."""
+        self.thinned = True
+        keep = np.zeros(len(column.indices), bool)
+        keep[column.extremes()] = keep[0] = True
+        odd = (column.dims != first.dims[0]).any(axis=1)
+        for rare in (odd, column.constant(), odd if column.nonfinite is None else column.nonfinite > 0):
+            if rare.sum() <= 16:
+                keep |= rare
+        kept = column.rows(keep)
+        kept.dropped = column.count - kept.count
+        return kept

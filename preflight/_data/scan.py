@@ -1,0 +1,148 @@
+"""Read every sample, or as many as the time allows, whatever the reads do to their processes."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from preflight._budget import Deadline
+from preflight._data.chunks import Chunk, ChunkOptions, scan_indices, scan_stream
+from preflight._data.desk import STARTING
+from preflight._data.growth import Usage
+from preflight._data.order import SpreadOrder
+from preflight._data.pool import Arguments, Stalled
+from preflight._data.reader import Lost
+from preflight._data.records import Records
+from preflight._data.split import Split
+from preflight._failure import Failure
+
+_CHUNK_S = 0.1
+_MOST_IN_CHUNK = 32_768
+_MOST_FAILURES = 1_000_000
+
+
+@dataclass
+class Scan:
+    """One pass. Its findings are in `split.records`; what is here is about the pass itself."""
+
+    split: Split
+    deadline: Deadline
+    digests: bool
+    share: tuple[int, int] = (0, 1)  # this rank, and the number of ranks that divide the samples
+    seconds: float = 0.0
+    read_s: float = 0.0  # summed over the readers
+    run: int = 1  # how many neighbours were taken at a time
+    usage: list[Usage] = field(default_factory=list)
+    start_failure: Failure | None = None  # a reader that could not start
+    finished: bool = False
+    _chunk_size: int = 1
+    _hangs: int = 0
+    _crashes: int = 0
+
+    def carry_out(self) -> None:
+        self.split.records = Records()
+        started = time.monotonic()
+        options = ChunkOptions(started + self.deadline.left, self.digests, self.split.plan.batch_size)
+        try:
+            (self._scan_stream if self.split.is_stream else self._scan_indices)(options)
+        finally:
+            self.seconds = time.monotonic() - started
+            self.split.journal.cover(self.split.name, scanned=self.split.records.scanned, total=self.split.plan.length)
+
+    def _scan_indices(self, options: ChunkOptions) -> None:
+        split, length = self.split, self.split.plan.length or 0
+        self.run = 1 if split.plan.order != "sequential" else max(1, min(64, length // 1000))
+        order = SpreadOrder(length, split.settings.seed, self.run, self.share)
+        again: deque[Arguments] = deque()
+        moved: dict[int, int] = {}  # chunks, by id, that stalled at an index and whose others were handed on
+
+        def supply() -> Arguments | None:
+            if self._is_over():
+                return None
+            if again:
+                return again.popleft()
+            fair = (length // self.share[1] - split.records.scanned) // (4 * split.readers.size)
+            indices = order.take(min(self._chunk_size, max(1, fair, self._chunk_size // 8)))
+            return (indices, options) if indices else None
+
+        def stall_s() -> float:
+            return max(1.0, 200 * self.read_s / split.records.described) if split.records.described else math.inf
+
+        def retry(indices: list[int], with_options: ChunkOptions = options) -> None:
+            # In parts, so that a chunk with many crashes is not read from its start after each.
+            part = max(1, -(-len(indices) // 4))
+            again.extend((indices[start : start + part], with_options) for start in range(0, len(indices), part))
+
+        for (indices, used), result in split.readers.run(scan_indices, supply, stall_s):
+            if isinstance(result, Stalled):
+                if len(indices) > 1 and result.index in indices:
+                    moved[id(indices)] = result.index
+                    retry([index for index in indices if index != result.index])
+                continue
+            if id(indices) in moved:
+                indices = [moved.pop(id(indices))]
+                if not isinstance(result, Lost) or result.index != indices[0]:
+                    retry(indices)
+                    continue
+            if not isinstance(result, Lost):
+                self._take(result)
+                retry(indices[result.taken :], used)
+            elif result.phase == STARTING:
+                self.start_failure = result.failure
+            elif len(indices) == 1 or result.index in indices:
+                culprit = indices[0] if len(indices) == 1 else result.index
+                self._blame(culprit, result.failure)
+                retry([index for index in indices if index != culprit], used)
+            else:
+                retry(indices, dataclasses.replace(options, singly=True))
+        self.finished = not again and not order.take(1) and not self.start_failure
+
+    def _scan_stream(self, options: ChunkOptions) -> None:
+        split, position = self.split, 0
+
+        def supply() -> Arguments | None:
+            return None if self.finished or self._is_over() else (position, self._chunk_size, options)
+
+        for _, result in split.readers.run(scan_stream, supply):
+            if not isinstance(result, Lost):
+                position += result.taken
+                self.finished = result.ended or result.spent
+                if result.ended and not result.failures:
+                    split.plan.length = position
+                self._take(result)
+            elif result.phase == STARTING:
+                self.start_failure = result.failure
+            else:  # a stream cannot be resumed past the read that was lost
+                self._blame(max(position, result.index), result.failure)
+                self.finished = True
+
+    def _take(self, chunk: Chunk) -> None:
+        split, records = self.split, self.split.records
+        records.add_columns(chunk.columns)
+        records.described += chunk.described
+        records.sample_bytes += chunk.bytes
+        records.kept |= chunk.kept
+        for index, failure, file in chunk.failures:
+            records.add_failure(index, failure, file)
+        self.read_s += chunk.seconds
+        self.usage += [chunk.usage] if chunk.usage else []
+        fitting = int(chunk.taken * _CHUNK_S / max(chunk.seconds, 1e-6))
+        self._chunk_size = max(1, min(fitting, 8 * self._chunk_size, _MOST_IN_CHUNK))
+        coverage = {split.name: {"scanned": records.scanned}}
+        split.journal.progress(f"reading {split.name}", records.scanned, split.plan.length, **coverage)
+
+    def _blame(self, index: int, failure: Failure) -> None:
+        self.split.records.add_failure(index, failure)
+        self._hangs += failure.how == "hang"
+        self._crashes += failure.how != "hang"
+        self._chunk_size = max(1, self._chunk_size // 4)
+
+    def _is_over(self) -> bool:
+        records = self.split.records
+        hopeless = not records.described and (self._hangs >= 4 or self._crashes >= 200)
+        too_many = len(records.failed) > _MOST_FAILURES and not self.split.settings.full
+        out_of_time = self.deadline.passed and records.scanned > 0
+        return hopeless or too_many or out_of_time or self.start_failure is not None

@@ -1,0 +1,146 @@
+"""The training or the validation data, with its readers and what is known of it so far."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import multiprocessing
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
+
+from preflight._data import host
+from preflight._data.desk import Recipe
+from preflight._data.files import files_of
+from preflight._data.plan import Plan
+from preflight._data.pool import Patience, Pool, Readers, ThisProcess, call
+from preflight._data.reader import Lost, Reader, Role
+from preflight._data.records import Records
+from preflight._journal import Journal
+from preflight._report.finding import Finding
+from preflight._settings import Settings
+
+_MOST_FILES = 1000
+
+
+class Split:
+    def __init__(self, name: str, loader: DataLoader, settings: Settings, journal: Journal) -> None:
+        self.name, self.loader, self.settings, self.journal = name, loader, settings, journal
+        self.recipe = Recipe(loader.dataset, loader.collate_fn, loader.worker_init_fn, loader.batch_sampler is not None)
+        self.is_stream = isinstance(loader.dataset, IterableDataset)
+        self.has_default_collate = loader.collate_fn in (default_collate, default_convert)
+        self.workers = loader.num_workers
+        self.method = _start_method(loader, settings) if self.workers else "fork"
+        checks = settings.checks
+        extra_s = max(checks.hang_s / 2, min(20.0, checks.budget_s / 2 - checks.hang_s))
+        self.patience = Patience(checks.hang_s, checks.hang_s + extra_s)
+        self.plan = Plan()
+        self.records = Records()
+        self.excluded: set[int] = set()  # samples with a fault, which the later stages leave out
+        self.has_error = False
+        self.readers: Readers = self.pool()
+
+    def __enter__(self) -> Split:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.readers.close()
+
+    @property
+    def dataset_name(self) -> str:
+        return type(self.loader.dataset).__name__
+
+    @property
+    def is_read_here(self) -> bool:
+        return isinstance(self.readers, ThisProcess)
+
+    def pool(self, size: int = 1, **role: Any) -> Pool:
+        """New readers like the loader's workers, but for the parts of their Role that are given."""
+        return Pool(functools.partial(self._start_reader, role), size, self.patience)
+
+    def helper(self, patience: Patience | None = None) -> Pool:
+        """A forked reader that holds the whole loader and reads as the main process does."""
+        start = functools.partial(self._start_reader, {"method": "fork", "worker": None})
+        return Pool(start, 1, patience or self.patience)
+
+    def here(self) -> ThisProcess:
+        return ThisProcess(self.recipe, self.loader, self.name, self.patience, self.journal)
+
+    def fresh_readers(self) -> Readers:
+        """One reader that has read nothing yet, where the dataset allows that."""
+        return self.here() if self.is_read_here else self.pool()
+
+    def use(self, readers: Readers) -> None:
+        self.readers.close()
+        self.readers = readers
+
+    def reader_count(self) -> int:
+        if self.is_stream:
+            return 1
+        if self.settings.checks.workers is not None:
+            return max(1, self.settings.checks.workers)
+        # A spawned reader loads torch and the dataset anew; a forked one copies the pages that it touches.
+        each = host.allocated_memory(multiprocessing.current_process().pid or 0) // (4 if self.method == "fork" else 1)
+        return max(1, min(host.usable_cores(), host.available_memory() // 2 // max(each, 2**26)))
+
+    def report(self, finding: Finding | None, key: Hashable = None, name_files: bool = True) -> None:
+        """Record a finding about this split, with its samples' files. What training never reads is only `info`."""
+        if finding is None:
+            return
+        finding = dataclasses.replace(finding, split=self.name)
+        if finding.samples:
+            samples = np.array(finding.samples)
+            reached = self.plan.reaches(samples)
+            if not reached.all():
+                effect = "none in this training: the sampler never reaches these samples"
+                aside = _with_samples(finding, samples[~reached], severity="info", effect=effect)
+                self.journal.finding(self._with_files(aside), key and (self.name, key, "unreached"))
+                if not reached.any():
+                    return
+                finding = _with_samples(finding, samples[reached])
+            if finding.effect is None and finding.severity == "error":
+                finding = dataclasses.replace(finding, effect=self._first_failure(finding.samples or []))
+        self.has_error |= finding.severity == "error"
+        self.journal.finding(self._with_files(finding) if name_files else finding, key and (self.name, key))
+
+    def _first_failure(self, samples: list[int]) -> str | None:
+        plan = self.plan
+        if plan.order == "sequential":
+            when = f"step {samples[0] // plan.batch_size + 1:,}"
+        elif plan.batch_count and plan.length:
+            count = len(samples) * plan.length / max(self.records.scanned, len(samples))
+            when = f"about step {max(1, round(plan.batch_count / (count + 1))):,}"
+        else:
+            return None
+        of = f" of {plan.batch_count:,}" if plan.batch_count else ""
+        return f"the first batch that holds one comes at {when}{of}"
+
+    def _with_files(self, finding: Finding) -> Finding:
+        if not finding.samples or self.is_stream:
+            return finding
+        files = dict(finding.files or {})
+        if missing := [index for index in finding.samples[:_MOST_FILES] if index not in files]:
+            with contextlib.suppress(Lost):
+                files |= call(self.readers, files_of, missing, finding.field, self.records.failed.intersection(missing))
+        named = {index: files[index] for index in finding.samples if index in files}
+        return dataclasses.replace(finding, files=named or None)
+
+    def _start_reader(self, changes: dict[str, Any], number: int) -> Reader:
+        count = 1 if self.is_stream else self.workers
+        worker = (number % count, count) if self.workers else None
+        role = Role(self.method, worker, self.settings.seed + 1 + (0 if self.is_stream else number))
+        return Reader(self.recipe, self.loader, dataclasses.replace(role, **changes))
+
+
+def _with_samples(finding: Finding, samples: np.ndarray, **changes: Any) -> Finding:
+    return dataclasses.replace(finding, samples=samples.tolist(), count=len(samples), **changes)
+
+
+def _start_method(loader: DataLoader, settings: Settings) -> str:
+    if loader.multiprocessing_context is not None:
+        return str(loader.multiprocessing_context.get_start_method())
+    default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return settings.machine.start_method or default

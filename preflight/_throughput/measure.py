@@ -1,0 +1,160 @@
+"""Iterate the real loader, with its own workers, sampler and collate function, and time it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import multiprocessing.forkserver
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import psutil
+from torch.utils.data import RandomSampler
+
+from preflight._budget import Deadline
+from preflight._data import host
+from preflight._data.chunks import stream_from
+from preflight._data.desk import OURS, READING_MANY, Desk
+from preflight._data.fields import tensors
+from preflight._data.pool import Patience, call
+from preflight._data.reader import Lost
+from preflight._data.split import Split
+from preflight._failure import Failure
+from preflight._torch import take_persistent_workers
+
+_MOST_SHUFFLED = 20_000_000
+
+
+@dataclass
+class Iteration:
+    batch_size: float = 1  # the mean
+    workers: int = 0
+    prefetched: int = 0
+    arrivals: list[float] = field(default_factory=list)  # of each batch, in seconds from asking for the first
+    ended: bool = False
+    failure: Failure | None = None
+    batch_bytes: list[int] = field(default_factory=list)  # of the first few
+    tensor_count: int = 0
+    worker_cpu: float | None = None  # each worker's share of one core
+    worker_bytes: int | None = None
+    disk_bytes: int | None = None  # what the reads fetched from storage, as opposed to the cache
+
+    @property
+    def waits(self) -> np.ndarray:
+        """For each batch of the steady state: past the start and the prefetched batches, in whole rounds of workers."""
+        warm = min(max(1, self.prefetched), len(self.arrivals) // 3)
+        waits = np.diff(self.arrivals)[warm:] if len(self.arrivals) > 1 else np.array(self.arrivals)
+        return waits[: len(waits) - len(waits) % max(1, self.workers) or len(waits)]
+
+    @property
+    def samples_per_s(self) -> float:
+        return float(self.batch_size / max(self.waits.mean(), 1e-9))
+
+
+def iterate(split: Split, seconds: float, batch_s: float, most: int | None = None, **options: Any) -> Iteration:
+    """`batch_s` is about what one batch takes to read. `options` replace the loader's own."""
+    plan = split.plan
+    if split.method != "fork" and split.loader.multiprocessing_context is None:
+        options = {"multiprocessing_context": split.method} | options
+    limit = split.patience.first_read_s + 5 * batch_s + (0 if split.method == "fork" else 30)
+    with split.helper(Patience(limit, limit)) as helper:
+        try:
+            iteration: Iteration = call(helper, iterate_loader, options, seconds, most)
+        except Lost as lost:
+            iteration = Iteration(failure=lost.failure)
+    iteration.batch_size = float(plan.sizes.mean()) if len(plan.sizes) else plan.batch_size
+    return iteration
+
+
+def iterate_loader(desk: Desk, options: dict[str, Any], seconds: float, most: int | None) -> Iteration:
+    """A task for a forked reader, whose copy of the loader can be changed and used up."""
+    loader = _own_copy(desk, options)
+    result = Iteration(workers=loader.num_workers, prefetched=loader.num_workers * (loader.prefetch_factor or 0))
+    started, meter, deadline = time.perf_counter(), None, Deadline()
+    desk.beat(READING_MANY)
+    try:
+        for batch in itertools.islice(loader, most):
+            result.arrivals.append(time.perf_counter() - started)
+            desk.beat(READING_MANY)
+            if len(result.batch_bytes) < 16:
+                sizes = [tensor.numel() * tensor.element_size() for _, tensor in tensors(batch)]
+                result.batch_bytes.append(sum(sizes))
+                result.tensor_count = max(result.tensor_count, len(sizes))
+            if meter is None:
+                meter, deadline = _WorkerMeter(), Deadline(seconds)
+            elif len(result.arrivals) == meter.next_at:
+                meter.read_into(result)
+            if deadline.passed and len(result.arrivals) > min(result.prefetched, 2 * result.workers):
+                meter.read_into(result)
+                break
+        else:
+            result.ended = most is None or len(result.arrivals) < most
+    except (Exception, SystemExit) as error:
+        result.failure = Failure.caught(error)
+    desk.beat(OURS)
+    return result
+
+
+def _own_copy(desk: Desk, options: dict[str, Any]) -> Any:
+    loader: Any = desk.loader
+    desk.memory["persistent workers"] = take_persistent_workers(loader)
+    # The parent's fork server is not this process's child, so it cannot be used from here.
+    multiprocessing.forkserver._forkserver.__init__()  # type: ignore[attr-defined]
+    context = options.pop("multiprocessing_context", None)
+    # Pinning needs CUDA, which a forked process cannot use.
+    vars(loader).update(options, pin_memory=False)
+    if loader.num_workers:
+        loader.prefetch_factor = loader.prefetch_factor or 2
+        loader.multiprocessing_context = context or loader.multiprocessing_context
+    else:
+        vars(loader).update(persistent_workers=False, timeout=0, prefetch_factor=None)
+    if type(loader.sampler) is RandomSampler and len(loader.sampler) > _MOST_SHUFFLED:
+        loader.sampler.replacement = True  # it would first list every index
+    return loader
+
+
+class _WorkerMeter:
+    """Workers are gone when an epoch ends, so they are looked at on the way, ever more rarely."""
+
+    def __init__(self) -> None:
+        own = psutil.Process()
+        self._processes = [child for child in own.children(recursive=True) if not child.children()] or [own]
+        self._started, self._before = time.perf_counter(), self._counters()
+        self.next_at = 4
+
+    def read_into(self, result: Iteration) -> None:
+        self.next_at *= 4
+        before, now = self._before, self._counters()
+        if before is not None and now is not None:
+            cpu_s, disk_bytes = now - before
+            result.worker_cpu = float(cpu_s / (time.perf_counter() - self._started) / max(1, result.workers))
+            result.disk_bytes = int(disk_bytes) if hasattr(psutil.Process, "io_counters") else None
+            result.worker_bytes = max(host.private_memory(process.pid) for process in self._processes)
+
+    def _counters(self) -> np.ndarray | None:
+        with contextlib.suppress(psutil.Error):
+            counted = hasattr(psutil.Process, "io_counters")
+            rows = [(sum(p.cpu_times()[:2]), p.io_counters().read_bytes if counted else 0) for p in self._processes]
+            return np.sum(rows, axis=0)  # type: ignore[no-any-return]
+        return None
+
+
+def time_parts(desk: Desk, batches: list[list[int]], stream: bool, seconds: float) -> tuple[float, float] | None:
+    """A task: the median seconds that one batch takes to read and to collate."""
+    times, deadline, position = [], Deadline(seconds), 0
+    with contextlib.suppress(Exception):
+        for indices in batches:
+            started = time.perf_counter()
+            if stream:
+                samples = list(stream_from(desk, position, len(indices)))
+                position += len(indices)
+            else:
+                samples = desk.read_many(indices) if desk.reads_many else desk.read_each(indices)
+            read = time.perf_counter()
+            desk.collate(samples)
+            times.append((read - started, time.perf_counter() - read))
+            if deadline.passed:
+                break
+    return tuple(np.median(times, axis=0).tolist()) if times else None
