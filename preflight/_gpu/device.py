@@ -1,0 +1,62 @@
+"""Where the steps run. The CPU's behaviour is here; the real and the simulated GPU differ from it in a few methods."""
+
+from __future__ import annotations
+
+import contextlib
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from preflight._data.fields import map_leaves
+from preflight._failure import Failure
+
+HALF_DTYPES = {"bf16-mixed": torch.bfloat16, "fp16-mixed": torch.float16}
+
+
+class Device:
+    simulated = False
+    needs_guard = False  # an index out of range must be caught before its kernel runs
+
+    def __init__(self, name: str = "cpu") -> None:
+        self.name = name
+        self.is_cuda = name.startswith("cuda")
+
+    def active(self) -> AbstractContextManager[Any]:
+        """Around all of the user's code that may name a device."""
+        return contextlib.nullcontext()
+
+    def suspended(self) -> AbstractContextManager[Any]:
+        """Around preflight's own arithmetic inside `active`."""
+        return contextlib.nullcontext()
+
+    def building(self) -> AbstractContextManager[Any]:
+        return self.active()
+
+    def place(self, module: torch.nn.Module) -> None:
+        module.to(self.name)
+
+    def move(self, batch: Any) -> Any:
+        return map_leaves(batch, lambda leaf: leaf.to(self.name) if isinstance(leaf, torch.Tensor) else leaf)
+
+    def autocast(self, precision: str) -> AbstractContextManager[Any]:
+        if precision not in HALF_DTYPES:
+            return contextlib.nullcontext()
+        return torch.autocast("cuda" if self.is_cuda else "cpu", HALF_DTYPES[precision])
+
+    def scaler(self, precision: str) -> torch.amp.GradScaler | None:
+        real = "cuda" if self.is_cuda and not self.simulated else "cpu"
+        return torch.amp.GradScaler(real) if precision == "fp16-mixed" else None
+
+    def seed(self, seed: int) -> None:
+        """Seed the device's own generator, if it has one."""
+
+    def synchronize(self) -> None:
+        """Wait for the device, before the clock is read."""
+
+    def is_refusal(self, failure: Failure) -> bool:
+        """Whether the step failed for something that the CPU would have allowed."""
+        return False
+
+    def refusal_details(self) -> dict[str, Any]:
+        return {}

@@ -1,0 +1,1 @@
+"""Suspect cheaply, convict by running: witness batches, bisection and the sweep."""

@@ -1,0 +1,135 @@
+"""A second pass in the readers, for what the records cannot decide: a custom collate function, and bounds on fields."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from preflight._budget import Deadline
+from preflight._data.batches import Batches, Unclear, samples_for
+from preflight._data.desk import DESCRIBING, Desk
+from preflight._data.fields import as_array, pick
+from preflight._data.packing import unpack
+from preflight._data.pool import Arguments
+from preflight._data.reader import Lost
+from preflight._data.split import Split
+
+
+@dataclass(frozen=True)
+class Bound:
+    """What an embedding, a loss or an indexing takes from one field of the batch."""
+
+    field: str
+    low: float
+    high: float  # the last value that is allowed
+    ignored: int | None = None
+    columns: tuple[int, ...] | None = None  # of the last dimension, where only some of them go there
+    width: int = 0  # and that dimension's size
+    silent: str | None = None  # the loss that takes other values without an error, and learns nonsense
+
+    def is_broken_by(self, batch: object) -> bool:
+        try:
+            values = as_array(pick(batch, self.field))
+        except KeyError:
+            return False
+        if values is None:
+            return False
+        if self.columns is not None and values.shape[-1:] == (self.width,):
+            values = values[..., list(self.columns)]
+        return bool((((values < self.low) | (values > self.high)) & (values != self.ignored)).any())
+
+
+@dataclass
+class Screened:
+    failing: list[list[int]] = field(default_factory=list)  # batches that do not collate
+    outside: dict[Bound, list[int]] = field(default_factory=dict)
+    count: int = 0
+    seconds: float = 0.0
+
+
+def screen_batches(desk: Desk, batches: list[list[int]], kept: dict[int, bytes], bounds: list[Bound]) -> Screened:
+    """A task."""
+    result, started = Screened(), time.monotonic()
+    for indices in batches:
+        try:
+            if kept:
+                samples = [unpack(kept[index]) for index in indices]
+            else:
+                samples = samples_for(desk, indices, {}, 0) if desk.reads_many else desk.read_each(indices)
+        except Exception:  # reading is the scan's business
+            continue
+        try:
+            batch = desk.collate(samples)
+        except Exception:
+            result.failing.append(indices)
+            continue
+        result.count += len(indices)
+        with desk.phase(DESCRIBING):
+            broken = [bound for bound in bounds if bound.is_broken_by(batch)]
+        for bound in broken:
+            result.outside.setdefault(bound, []).extend(_outside(desk, indices, kept, bound))
+    result.seconds = time.monotonic() - started
+    return result
+
+
+def _outside(desk: Desk, indices: list[int], kept: dict[int, bytes], bound: Bound) -> Iterator[int]:
+    for index in indices:
+        with contextlib.suppress(Exception):
+            if bound.is_broken_by(desk.collate(samples_for(desk, [index], kept, 0))):
+                yield index
+
+
+def screen(batches: Batches, bounds: list[Bound], everything: bool, deadline: Deadline) -> Iterator[Screened]:
+    """Go through the samples that the records put outside a bound and then, with `everything`, through the rest."""
+    split = batches.split
+    source = iter(_suspect_batches(split, bounds))
+    if everything or split.is_stream:
+        rest = batches.epoch(split.settings.seed, deadline) if everything or next(source, None) else iter(())
+        source = rest if split.is_stream else itertools.chain(source, rest)
+    per_task = 1
+
+    def supply() -> Arguments | None:
+        while not deadline.passed and (group := list(itertools.islice(filter(None, source), per_task))):
+            with contextlib.suppress(Unclear):
+                return group, batches.arguments(group[0], 0)[1] if split.is_stream else {}, bounds
+        return None
+
+    for (group, *_), result in split.readers.run(screen_batches, supply):
+        if isinstance(result, Lost):
+            yield Screened(failing=group)
+            continue
+        if not split.is_stream:
+            per_task = max(1, min(4 * per_task, int(len(group) * 0.1 / max(result.seconds, 1e-6))))
+        yield result
+
+
+def _suspect_batches(split: Split, bounds: list[Bound]) -> Iterator[list[int]]:
+    suspects = [np.empty(0, np.int64)]
+    names = split.records.fields()
+    for bound in bounds:
+        # A collate function may rename a field. Then any whole numbers could be the ones.
+        for name in [bound.field] if bound.field in names else names:
+            for column in split.records.columns(name):
+                if (
+                    column.low is not None
+                    and column.high is not None
+                    and (bound.field in names or not column.kind.is_float)
+                ):
+                    outside = (column.low < bound.low) | (column.high > bound.high)
+                    outside &= (column.low != column.high) | (column.low != bound.ignored)
+                    if bound.field in names or outside.mean() < 0.2:
+                        suspects.append(column.indices[outside].astype(np.int64))
+    indices = np.setdiff1d(np.concatenate(suspects), list(split.excluded)).astype(np.int64)
+    # Under a sampler that groups like with like, two suspects may not go into one batch.
+    size = split.plan.batch_size if split.plan.order == "shuffled" else 1
+    size = (
+        256
+        if split.has_default_collate and size > 1 and split.records.sample_bytes < 2**14 * split.records.described
+        else size
+    )
+    return (indices[start : start + size].tolist() for start in range(0, len(indices), size))

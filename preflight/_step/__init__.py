@@ -1,0 +1,1 @@
+"""The dry step, and the explanation of its failures."""

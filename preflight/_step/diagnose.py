@@ -1,0 +1,179 @@
+"""Why a step failed. The failing call is run again with other dtypes and other values: its message is not trusted."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from preflight._data.fields import map_leaves, tensors
+from preflight._step.operations import IndexGuard, Limit
+from preflight._step.provenance import storage_of, tensors_in
+from preflight._step.stepper import StepFailure
+from preflight._step.trace import Invocation, Trace, describe, shapes
+from preflight._words import shortened
+
+# The attribute in which a layer states the size that it takes, and the dimension that must have it.
+_SIZES = {"in_features": -1, "in_channels": 1, "num_features": 1, "num_channels": 1, "input_size": -1, "embed_dim": -1}
+
+
+@dataclass
+class Diagnosis:
+    cause: str = "other"  # or "dtype", "shape", "range", "nonfinite", "device", "memory"
+    module: str | None = None
+    layer: str = ""  # the class of that module, or else the operation
+    source: str | None = None
+    field: str | None = None
+    got: str = ""
+    wanted: str = ""
+    detail: dict[str, Any] = dataclasses.field(default_factory=dict)
+    trail: list[str] = dataclasses.field(default_factory=list)
+
+
+def diagnose(failure: StepFailure, trace: Trace, batch: Any) -> Diagnosis:
+    result = Diagnosis(module=failure.module, source=failure.source, trail=list(trace.trail))
+    innermost = trace.open_modules[-1] if trace.open_modules else None
+    if innermost:
+        name = trace.stepper.names.get(innermost.function) or ("model" if failure.phase == "forward" else "loss")
+        result.layer = type(innermost.function).__name__
+        result.trail.append(f"{name} ({result.layer}): {shapes(innermost.args)} -> fails")
+    if failure.how == "nonfinite":
+        _explain_nonfinite(result, trace, batch)
+    elif failure.what == "OutOfMemoryError":
+        result.cause = "memory"
+    elif trace.stepper.device.is_refusal(failure):
+        result.cause, result.detail = "device", trace.stepper.device.refusal_details()
+    elif failure.phase in ("backward", "optimizer"):
+        shape, connected = trace.stepper.last_loss
+        result.detail = {"elements": shape.numel() if shape else 1, "detached": not connected}
+        result.layer = ""
+        if failure.phase == "backward" and (place := trace.in_backward):
+            result.module, result.source, result.layer = place.module, place.source, place.operation
+    elif trace.broken_limit:
+        _explain_limit(result, trace.broken_limit[0], trace)
+    elif call := _fatal_call(trace, failure) or (innermost if innermost and _is_torchs(innermost.function) else None):
+        with torch.no_grad():
+            _explain_call(result, call, trace, failure)
+    elif innermost and failure.what in ("AssertionError", "ValueError") and _names_a_size(failure, innermost):
+        result.cause, result.got = "shape", shapes(innermost.args)
+    return result
+
+
+def _fatal_call(trace: Trace, failure: StepFailure) -> Invocation | None:
+    """The last call that failed, unless the user's code caught that and failed later for another reason."""
+    call = trace.failed_call
+    return call if call and (shortened(call.error)[:30] in failure.text or failure.text[-30:] in call.error) else None
+
+
+def _explain_nonfinite(result: Diagnosis, trace: Trace, batch: Any) -> None:
+    result.cause, result.layer = "nonfinite", ""
+    result.detail["fields"] = [name for name, t in tensors(batch) if t.is_floating_point() and not t.isfinite().all()]
+    weights = trace.stepper.parameters.items()
+    if name := next((name for name, p in weights if not torch.nn.parameter.is_lazy(p) and p.isnan().any()), None):
+        result.module, result.detail["parameter"] = name.rpartition(".")[0] or None, name
+    if place := trace.first_nan or trace.last_infinity:
+        result.module, result.source, result.layer = place.module or result.module, place.source, place.operation
+
+
+def _explain_limit(result: Diagnosis, limit: Limit, trace: Trace) -> None:
+    offenders = limit.offenders()
+    result.cause, result.field = "range", next(iter(trace.provenance.fields(limit.values)), None)
+    extreme = offenders.max() if offenders.max() > limit.high else offenders.min()
+    result.got = f"{extreme.item():.10g}"
+    result.detail = {"role": limit.role, "low": limit.low, "high": limit.high, "ignored": limit.ignored}
+    result.detail |= {"value": extreme.item(), "direct": trace.provenance.is_direct(limit.values)}
+
+
+def _explain_call(result: Diagnosis, call: Invocation, trace: Trace, failure: StepFailure) -> None:
+    owners = {storage_of(p): name for name, p in trace.stepper.parameters.items()}
+    given = list(tensors_in((call.args, call.kwargs)))
+    weights = [tensor for tensor in given if storage_of(tensor) in owners]
+    data = [tensor for tensor in given if storage_of(tensor) not in owners]
+    layer = trace.open_modules[-1].function if trace.open_modules else None
+    if isinstance(layer, torch.jit.ScriptModule) and weights:  # its layers show only by their weights
+        result.module = owners[storage_of(weights[0])].rpartition(".")[0] or None
+        layer = dict(trace.stepper.job.model.named_modules()).get(result.module or "")
+        result.layer = getattr(layer, "original_name", call.place.operation)
+    elif not _is_torchs(layer):
+        result.layer = call.place.operation.strip("_")
+    if not data or failure.what in ("TypeError", "AttributeError", "KeyError"):
+        kinds = [type(value).__name__ for value in call.args if isinstance(value, list | tuple | dict | str)]
+        result.detail["not_tensors"] = kinds if _is_torchs(layer) or failure.phase == "loss" else []
+        return
+    result.got = " and ".join(map(describe, data[:3] if weights else given[:3]))
+    culprit = data[-1] if failure.phase == "loss" else data[0]
+    if remedy := _remedy_by_dtype(call, data, weights):
+        culprit, dtype = remedy
+        result.cause, result.got, result.wanted = "dtype", describe(culprit), str(dtype).removeprefix("torch.")
+        result.detail["bytes"] = culprit.dtype == torch.uint8 and culprit.ndim >= 3
+    elif not any(
+        _works(call, lambda t, v=v: t if any(t is w for w in weights) else torch.full_like(t, v)) for v in (0, 1)
+    ):
+        result.cause = "shape"
+        _note_wanted_size(result, layer, culprit)
+        if weights and weights[0].is_floating_point() and culprit.dtype != weights[0].dtype and _is_torchs(layer):
+            result.detail["also_dtype"] = str(weights[0].dtype).removeprefix("torch.")
+    result.field = next((name for tensor in (culprit, *data) for name in trace.provenance.fields(tensor)), None)
+    result.detail["direct"] = trace.provenance.is_direct(culprit)
+
+
+def _remedy_by_dtype(
+    call: Invocation, data: list[torch.Tensor], weights: list[torch.Tensor]
+) -> tuple[torch.Tensor, torch.dtype] | None:
+    dtypes = dict.fromkeys([*(tensor.dtype for tensor in weights), torch.float32, torch.int64, torch.bool])
+    if _works(call, lambda tensor: tensor):
+        return None  # it was autograd or autocast that refused
+    for dtype, cast in itertools.product(dtypes, [*([tensor] for tensor in data[:4]), data]):
+        changed = [tensor for tensor in cast if tensor.dtype != dtype]
+        # A value that is out of range for the call is in range once it is a bool.
+        if changed and _works(call, lambda t, c=changed, d=dtype: _recast(t, d) if any(t is o for o in c) else t):
+            if dtype != torch.bool or not _works(call, torch.zeros_like):
+                return changed[0], dtype
+    return None
+
+
+def _recast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.zeros_like(tensor, dtype=dtype) if dtype == torch.int64 else tensor.to(dtype)
+
+
+def _works(call: Invocation, change: Callable[..., torch.Tensor]) -> bool:
+    def changed(leaf: Any) -> Any:
+        return change(leaf).detach().clone() if isinstance(leaf, torch.Tensor) else leaf
+
+    with contextlib.suppress(Exception), IndexGuard():
+        args, kwargs = map_leaves([list(call.args), call.kwargs], changed)
+        call.function(*args, **kwargs)
+        return True
+    return False
+
+
+def _note_wanted_size(result: Diagnosis, layer: Any, got: torch.Tensor) -> None:
+    name = next((name for name in _SIZES if _is_torchs(layer) and isinstance(getattr(layer, name, None), int)), None)
+    if name is None or not got.ndim:
+        return
+    size, axis = getattr(layer, name), _SIZES[name] if got.ndim > 1 else -1
+    if got.shape[axis] != size:
+        result.wanted = f"{size} {'in its last dimension' if axis == -1 else 'channels in dimension 1'}"
+        result.detail |= {
+            "attribute": name,
+            "size": got.shape[axis],
+            "channels_last": axis == 1 and got.shape[-1] == size,
+        }
+        result.detail["no_channel"] = axis == 1 and size == 1 and got.ndim == len(getattr(layer, "kernel_size", ())) + 1
+
+
+def _is_torchs(layer: Any) -> bool:
+    """One of torch's own layers, which does nothing but hand its input to an operation."""
+    return type(layer).__module__.startswith("torch.nn.") and not isinstance(layer, torch.nn.Sequential)
+
+
+def _names_a_size(failure: StepFailure, module: Invocation) -> bool:
+    """A library's own check of its input has no operation to try again, but it says which size it objects to."""
+    sizes = {str(size) for tensor in tensors_in(module.args) for size in tensor.shape[1:] if size > 4}
+    return bool(sizes & set(re.findall(r"(?<![\d.])\d+(?!\.?\d)", failure.text)))

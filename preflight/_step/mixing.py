@@ -1,0 +1,215 @@
+"""Does one sample's output depend on the others in its batch, or on its row?
+
+Nothing is assumed about layout. The step is run on batches of two sizes, and the batch axis of each tensor is the one
+that follows. A tensor that has none, as in a graph's batch, means that the probe cannot tell.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from preflight._data.fields import children, rebuilt, tensors
+from preflight._seeds import seed_globals
+from preflight._step.provenance import tensors_in
+from preflight._step.stepper import Stepper
+from preflight._torch import BatchNorm, LossModule, TorchDispatchMode, operation_name
+
+SIZES = (6, 4)
+_REPLACEMENTS = {0: [0, 1, 1, 1, 1, 1], 5: [4, 4, 4, 4, 4, 5]}  # in order, for batches that are sorted by length
+_PERMUTATION = [1, 2, 3, 4, 5, 0]
+_STATISTICS = {"var", "std", "var_mean", "std_mean"}
+
+
+@dataclass
+class Mixing:
+    depends_on: str  # "others" or "row"
+    module: str | None
+    layer: str
+    sequence_first: bool  # the layer has batch_first=False
+    deliberate: bool  # it compares the samples with each other, or takes their statistics
+
+
+class _CannotTell(Exception):
+    pass
+
+
+@dataclass
+class _Call:
+    module: torch.nn.Module
+    inputs: Any
+    output: Any
+
+
+def find_mixing(stepper: Stepper, batches: list[Any]) -> Mixing | None:
+    """`batches` has one batch of each of SIZES."""
+    if any(isinstance(module, BatchNorm) and module.running_mean is None for module in stepper.names):
+        return None
+    try:
+        large, small = (_outermost_calls(stepper, batch) for batch in batches)
+        for first, second in list(zip(large, small, strict=False))[:4]:
+            with contextlib.suppress(_CannotTell):
+                if first.module is second.module and (mixing := _Probe(stepper, first, second).run()):
+                    return mixing
+    except _CannotTell:
+        pass
+    finally:
+        stepper.reset()
+    return None
+
+
+def _outermost_calls(stepper: Stepper, batch: Any) -> list[_Call]:
+    calls, depth = [], 0
+
+    def enter(module: torch.nn.Module, args: Any) -> None:
+        nonlocal depth
+        depth += module in stepper.names
+
+    def leave(module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        nonlocal depth
+        depth -= module in stepper.names
+        if not depth and module in stepper.names and not isinstance(module, LossModule):
+            calls.append(_Call(module, [list(args), kwargs], None))
+
+    stepper.reset()
+    with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, with_kwargs=True):
+        if stepper.run("train", batch, 0):
+            raise _CannotTell
+    return calls
+
+
+class _Probe:
+    def __init__(self, stepper: Stepper, large: _Call, small: _Call) -> None:
+        self._stepper, self._module = stepper, large.module
+        self._inputs, self._small_inputs = large.inputs, small.inputs
+
+    def run(self) -> Mixing | None:
+        shapes, small_shapes = _Shapes(), _Shapes()
+        plain, small = self._forward(self._inputs, watch=shapes), self._forward(self._small_inputs, watch=small_shapes)
+        reseeded = self._forward(self._inputs, seed=1)
+        if [call.module for call in plain] != [call.module for call in small]:
+            plain, small, reseeded = plain[-1:], small[-1:], reseeded[-1:]  # routing differs from batch to batch
+        probes = [("others", rows, [kept]) for kept, rows in _REPLACEMENTS.items()]
+        if not _differs(
+            plain[-1].output, reseeded[-1].output, small[-1].output, list(range(SIZES[0])), range(SIZES[0])
+        ):
+            probes.append(("row", _PERMUTATION, list(range(SIZES[0]))))  # noise is drawn by row, and rightly so
+        for depends_on, rows, compared in probes:
+            changed = self._forward(_take(self._inputs, self._small_inputs, rows))
+            if _differs(plain[-1].output, changed[-1].output, small[-1].output, rows, compared):
+                calls = zip(plain, changed, small, strict=True) if len(plain) == len(changed) else ()
+                first = (a.module for a, b, c in calls if _differs(a.output, b.output, c.output, rows, compared))
+                module = next(first, self._module)
+                sequence_first = any(getattr(part, "batch_first", True) is False for part in module.modules())
+                name = self._stepper.names[module] or None
+                return Mixing(depends_on, name, type(module).__name__, sequence_first, shapes.compares(small_shapes))
+        return None
+
+    def _forward(self, inputs: Any, seed: int = 0, watch: Any = None) -> list[_Call]:
+        """Every module's output, in eval mode, where dropout and BatchNorm treat each sample apart."""
+        stepper, calls, held = self._stepper, [], 0
+
+        def note(module: torch.nn.Module, args: Any, output: Any) -> None:
+            nonlocal held
+            if module in stepper.names:
+                held += sum(tensor.numel() for _, tensor in tensors(output))
+                calls.append(_Call(module, None, _copied(output) if held < 2**26 or module is self._module else None))
+
+        stepper.reset()
+        stepper.set_mode("val")
+        seed_globals(seed)
+        stepper.device.seed(seed)
+        try:
+            with stepper.device.active(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                with register_module_forward_hook(note), watch or contextlib.nullcontext():
+                    args, kwargs = _copied(inputs)
+                    self._module(*args, **kwargs)
+        except Exception:
+            raise _CannotTell from None
+        return calls
+
+
+class _Shapes(TorchDispatchMode):
+    """Notes the products and the statistics that are taken, to tell whether any runs over the batch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._notes: list[tuple[str, torch.Size]] = []
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        if (name := operation_name(operation)) in _STATISTICS or name in ("mm", "_cdist_forward", "_euclidean_dist"):
+            self._notes.append((name, next(tensors_in(result)).shape))
+        return result
+
+    def compares(self, small: _Shapes) -> bool:
+        for (name, shape), (_, other) in zip(self._notes, small._notes, strict=False):
+            following = sum(a * SIZES[1] == b * SIZES[0] for a, b in zip(shape, other, strict=False))
+            if following == 0 if name in _STATISTICS else following == 2:
+                return True
+        return False
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    parts = children(value)
+    return (
+        rebuilt(value, {name: _copied(part) for name, part in parts.items()}) if parts and _is_plain(value) else value
+    )
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, list | tuple | dict) or hasattr(value, "__dataclass_fields__") or hasattr(value, "keys")
+
+
+def _batch_axes(large: torch.Tensor, small: torch.Tensor) -> list[int]:
+    if large.is_nested or large.layout != torch.strided or large.ndim != small.ndim:
+        return []
+    return [axis for axis, sizes in enumerate(zip(large.shape, small.shape, strict=True)) if sizes == SIZES]
+
+
+def _take(large: Any, small: Any, rows: list[int]) -> Any:
+    if isinstance(large, torch.Tensor) and isinstance(small, torch.Tensor):
+        if len(axes := _batch_axes(large, small)) == 1:
+            return large.index_select(axes[0], torch.tensor(rows, device=large.device))
+        if large.shape != small.shape or not torch.equal(large, small):
+            raise _CannotTell
+        return large
+    if isinstance(large, list | tuple) and isinstance(small, list | tuple) and (len(large), len(small)) == SIZES:
+        return type(large)(large[row] for row in rows)
+    parts, small_parts = children(large), children(small)
+    if parts is None or small_parts is None:
+        if not isinstance(large, type(None) | bool | int | float | str) and large is not small:
+            raise _CannotTell
+        return large
+    if parts.keys() != small_parts.keys():
+        raise _CannotTell
+    return rebuilt(large, {name: _take(part, small_parts[name], rows) for name, part in parts.items()})
+
+
+def _differs(plain: Any, changed: Any, small: Any, rows: list[int], compared: Any) -> bool:
+    """Whether the `compared` rows of `changed` are not those of `plain` that they were made from."""
+    for before, after, axis in _aligned(plain, changed, small):
+        expected = before.movedim(axis, 0)[rows][list(compared)].double().nan_to_num(0, 0, 0)
+        actual = after.movedim(axis, 0)[list(compared)].double().nan_to_num(0, 0, 0)
+        finite = before.double().nan_to_num(0, 0, 0).clamp(-1e4, 1e4)
+        rounding = max(3e-4, 30 * torch.finfo(before.dtype).eps) * finite.abs().max()
+        if (expected - actual).abs().max() > max(rounding, 0.01 * finite.std(axis).mean(), 1e-7):
+            return True
+    return False
+
+
+def _aligned(plain: Any, changed: Any, small: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor, int]]:
+    if isinstance(plain, list) and len(plain) == SIZES[0]:
+        return  # a detector's boxes, whose number is no batch axis
+    others, smaller = dict(tensors(changed)), dict(tensors(small))
+    for name, before in tensors(plain):
+        if name in others and name in smaller and before.is_floating_point() and before.numel():
+            if len(axes := _batch_axes(before, smaller[name])) == 1 and before.shape == others[name].shape:
+                yield before, others[name], axes[0]

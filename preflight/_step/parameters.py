@@ -1,0 +1,81 @@
+"""Trainable parameters that will not be trained."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from preflight._data.objects import reachable
+from preflight._failure import is_users
+from preflight._step.stepper import Stepper
+from preflight._step.trace import Trace
+
+
+@dataclass
+class Untrained:
+    # "unregistered", "remade", "not-held", "cut-off" (its layer runs), "never-called", "idle" (its siblings train) or
+    # "spare" (a library's or a teacher's, which is not meant to train)
+    reason: str
+    names: list[str]
+    count: int  # of values
+
+
+def find_untrained(stepper: Stepper, trace: Trace) -> Iterator[Untrained]:
+    groups: dict[str, dict[str, torch.Tensor]] = {}
+    optimizers = getattr(stepper.optimizer, "optimizers", [stepper.optimizer] if stepper.optimizer else [])
+    held = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+    trained_kinds = {_without_numbers(name) for name in stepper.given_gradient}
+    for name, parameter in stepper.parameters.items():
+        if not parameter.requires_grad or torch.nn.parameter.is_lazy(parameter) or not parameter.numel():
+            continue
+        is_held = not optimizers or id(parameter) in held
+        if name in stepper.given_gradient:
+            reason = None if is_held else "not-held"
+        elif not is_held or _belongs_to_library(stepper, name):
+            reason = "spare"
+        elif _layer(stepper, name) in trace.called and _layer(stepper, name) is not stepper.job.model:
+            reason = "cut-off"
+        else:
+            reason = "idle" if _without_numbers(name) in trained_kinds else "never-called"
+        if reason:
+            groups.setdefault(reason, {})[name] = parameter
+    known = held | {id(parameter) for parameter in stepper.parameters.values()}
+    strays = {id(leaf) for leaf in trace.leaves if isinstance(leaf, torch.nn.Parameter) and id(leaf) not in known}
+    if strays:
+        for path, value in reachable({"model": stepper.job.model}, most=200_000, code=False):
+            if id(value) in strays:
+                groups.setdefault("unregistered", {})[_tidy(path)] = value
+        for module in trace.made:
+            for name, parameter in module.named_parameters(recurse=False):
+                if id(parameter) in strays and "unregistered" not in groups:
+                    groups.setdefault("remade", {})[f"{type(module).__name__}.{name}"] = parameter
+    for reason, members in groups.items():
+        yield Untrained(reason, list(members), sum(parameter.numel() for parameter in members.values()))
+
+
+def _layer(stepper: Stepper, name: str) -> torch.nn.Module | None:
+    path = name.rpartition(".")[0]
+    return next((module for module, known in stepper.names.items() if known == path), None)
+
+
+def _belongs_to_library(stepper: Stepper, name: str) -> bool:
+    """A pooler or a spare head inside a library's model, of which other parts do train."""
+    for module, path in stepper.names.items():
+        code = getattr(type(module).forward, "__code__", None)
+        foreign = code and not is_users(code.co_filename) and not type(module).__module__.startswith("torch.")
+        prefix = path + "." if path else ""
+        if foreign and name.startswith(prefix) and any(other.startswith(prefix) for other in stepper.given_gradient):
+            return True
+    return False
+
+
+def _without_numbers(name: str) -> str:
+    """Experts, or the heads of tasks, are numbered siblings. So are a Sequential's layers, but those always run."""
+    return re.sub(r"\d+", "#", name)
+
+
+def _tidy(path: str) -> str:
+    return re.sub(r"\._(?:modules|parameters)\['(.*?)'\]", r".\1", path).removeprefix("model.")

@@ -1,0 +1,126 @@
+"""Remember objects as they are, and later put them back, in place, so that every reference to them stays good."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.parameter import is_lazy
+
+from preflight._data.objects import GENERATORS, attributes, generator_state, set_generator_state
+from preflight._failure import is_users
+
+_ATOMS = (str, bytes, int, float, type(None))
+_OWNED = (torch.nn.Module, torch.optim.Optimizer, types.SimpleNamespace, argparse.Namespace)
+_MOST_COPIED_BYTES = 2**28  # of a tensor or an array that is not a parameter: a larger one is a table, not state
+
+
+class Snapshot:
+    """Follows modules, optimizers, containers and objects of the user's own classes. Copies of values are on the CPU."""
+
+    def __init__(self, roots: Iterable[Any], weights: bool, skip: Iterable[Any] = (), copies: bool = True) -> None:
+        self._weights, self._copies = weights, copies
+        self._undo: list[Callable[[], object]] = []
+        self._pending = list(roots)
+        owners = {id(root) for root in self._pending}
+        seen = {id(value): value for value in skip}
+        while self._pending:
+            value = self._pending.pop()
+            if not issubclass(type(value), _ATOMS) and id(value) not in seen:
+                seen[id(value)] = value
+                self._remember(value, id(value) in owners)
+
+    def restore(self) -> None:
+        with torch.no_grad():
+            for undo in self._undo:
+                undo()
+
+    def _remember(self, value: Any, is_root: bool) -> None:
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            self._remember_tensor(value)
+        elif kind is np.ndarray:
+            if self._copies and value.flags.writeable and value.nbytes <= _MOST_COPIED_BYTES:
+                self._undo.append(functools.partial(np.copyto, value, value.copy()))
+        elif issubclass(kind, GENERATORS):
+            with contextlib.suppress(NotImplementedError):  # SystemRandom has no state
+                self._undo.append(functools.partial(set_generator_state, value, generator_state(value)))
+        elif issubclass(kind, dict | list | set | deque | tuple):
+            items = dict(value.items()) if issubclass(kind, dict) else list(value)
+            if not issubclass(kind, tuple) and (
+                kind.__module__ in ("builtins", "collections") or _is_users_class(kind)
+            ):
+                self._undo.append(functools.partial(_refill, value, items))
+            self._pending += items.values() if isinstance(items, dict) else items
+        elif kind is functools.partial:
+            self._pending += [value.func, value.args, value.keywords]
+        elif kind is types.MethodType:
+            self._pending.append(value.__self__)
+        elif kind is types.FunctionType:
+            self._remember_closure(value)
+        elif is_root or issubclass(kind, _OWNED) or _is_users_class(kind):
+            self._undo.append(lambda: type(value) is kind or object.__setattr__(value, "__class__", kind))
+            self._pending.append(attributes(value))
+            if isinstance(value, torch.jit.ScriptModule):  # its tensors are held in C++
+                self._pending += [*value.parameters(), *value.buffers(), *value.children()]
+                self._undo.append(functools.partial(setattr, value, "training", value.training))
+
+    def _remember_closure(self, function: types.FunctionType) -> None:
+        for cell in function.__closure__ or () if is_users(function.__code__.co_filename) else ():
+            with contextlib.suppress(ValueError):  # an empty cell
+                self._pending.append(cell.cell_contents)
+                self._undo.append(functools.partial(setattr, cell, "cell_contents", cell.cell_contents))
+
+    def _remember_tensor(self, tensor: torch.Tensor) -> None:
+        kind, data = type(tensor), tensor.data
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        copy = None
+        if self._copies and not is_lazy(tensor) and not tensor.is_meta and tensor.is_leaf:
+            wanted = (
+                self._weights
+                if is_parameter
+                else self._weights or data.numel() * data.element_size() <= _MOST_COPIED_BYTES
+            )
+            copy = data.to("cpu", copy=True) if wanted else None
+        leaf = (tensor.grad, tensor.requires_grad) if tensor.is_leaf else None
+
+        def undo() -> None:
+            if leaf is not None and tensor.is_leaf:
+                tensor.grad = None
+                tensor.data = data
+                tensor.__class__ = kind
+                tensor.grad, tensor.requires_grad = leaf
+            if copy is not None and not data.is_inference() and not _is_expanded(data):
+                data.copy_(copy)
+
+        self._undo.append(undo)
+
+
+def _is_expanded(data: torch.Tensor) -> bool:
+    return data.layout == torch.strided and 0 in data.stride() and data.numel() > 1
+
+
+def _refill(container: Any, items: Any) -> None:
+    if isinstance(items, dict):
+        same = len(container) == len(items) and all(
+            a is b and container[a] is items[b] for a, b in zip(container, items, strict=True)
+        )
+    else:
+        same = len(container) == len(items) and all(a is b for a, b in zip(container, items, strict=True))
+    if not same:
+        container.clear()
+        (container.update if isinstance(container, dict | set) else container.extend)(items)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_users_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return kind.__module__ == "__main__" or file is not None and is_users(file)

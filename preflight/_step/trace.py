@@ -1,0 +1,191 @@
+"""Watch one step closely: its modules, its calls and its operations. Only ever used to learn or to explain."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn.modules.module import (
+    register_module_forward_hook,
+    register_module_forward_pre_hook,
+    register_module_parameter_registration_hook,
+)
+from torch.overrides import TorchFunctionMode
+
+from preflight._data.fields import tensors
+from preflight._failure import users_line
+from preflight._search.screen import Bound
+from preflight._step.losses import LossDoubt, doubt_about
+from preflight._step.operations import Limit, enforce, limits_of
+from preflight._step.provenance import Provenance, tensors_in
+from preflight._step.stepper import Stepper
+from preflight._torch import TorchDispatchMode, operation_name
+
+
+@dataclass(frozen=True)
+class Place:
+    module: str | None
+    source: str | None
+    operation: str
+
+
+@dataclass
+class Invocation:
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    place: Place
+    error: str = ""
+
+
+@dataclass
+class Trace:
+    """Pass `watching` to `Stepper.run`, and read the fields afterwards."""
+
+    stepper: Stepper
+    seek_nonfinite: bool = False
+    provenance: Provenance = field(default_factory=lambda: Provenance(None))
+    trail: deque[str] = field(default_factory=lambda: deque(maxlen=5))
+    open_modules: list[Invocation] = field(default_factory=list)  # after a failure, those that it came through
+    bounds: dict[Bound, None] = field(default_factory=dict)
+    doubts: list[tuple[LossDoubt, Place]] = field(default_factory=list)
+    failed_call: Invocation | None = None
+    broken_limit: tuple[Limit, Place] | None = None
+    first_nan: Place | None = None
+    last_infinity: Place | None = None
+    in_backward: Place | None = None  # the forward call whose gradient is being worked out
+    leaves: list[torch.Tensor] = field(default_factory=list)  # of the loss's graph
+    made: set[torch.nn.Module] = field(default_factory=set)  # modules that were given parameters during the step
+    called: set[torch.nn.Module] = field(default_factory=set)
+
+    @contextlib.contextmanager
+    def watching(self, batch: Any) -> Iterator[None]:
+        with self.stepper.device.suspended():
+            self.provenance = Provenance(batch)
+        with (
+            register_module_forward_pre_hook(self._enter_module),
+            register_module_forward_hook(self._leave_module),
+            register_module_parameter_registration_hook(lambda module, *_: self.made.add(module)),
+            _Calls(self),
+            _Operations(self),
+        ):
+            yield
+        self.leaves = _leaves_of(self.stepper.loss)
+
+    def place(self, operation: str) -> Place:
+        names = (self.stepper.names.get(call.function) for call in reversed(self.open_modules))
+        return Place(next(filter(None, names), None), users_line(sys._getframe()), operation)
+
+    def check(self, limit: Limit, operation: str, silent: str | None = None) -> None:
+        if bound := self.provenance.bound(limit, silent):
+            self.bounds[bound] = None
+        try:
+            if not silent:
+                enforce(limit)
+        except IndexError:
+            self.broken_limit = limit, self.place(operation)
+            raise
+
+    def _enter_module(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+        self.called.add(module)
+        self.open_modules.append(Invocation(module, args, {}, self.place(type(module).__name__)))
+
+    def _leave_module(self, module: torch.nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        while self.open_modules and self.open_modules.pop().function is not module:
+            pass  # the user's code caught a failure of the ones above
+        if self.stepper.names.get(module) and next(module.children(), None) is None:
+            self.trail.append(
+                f"{self.stepper.names[module]} ({type(module).__name__}): {shapes(args)} -> {shapes(output)}"
+            )
+
+
+def describe(tensor: torch.Tensor) -> str:
+    extent = "nested" if tensor.is_nested else ", ".join(map(str, tensor.shape))
+    return f"{str(tensor.dtype).removeprefix('torch.')}[{extent}]"
+
+
+def shapes(value: Any) -> str:
+    found = [describe(tensor) for _, tensor in tensors(value)]
+    return ", ".join(found[:3] + ["..."] * (len(found) > 3)) or "no tensor"
+
+
+class _Calls(TorchFunctionMode):
+    """Sees calls as the user wrote them."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self._trace = trace
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        trace, kwargs, name = self._trace, kwargs or {}, getattr(function, "__name__", "")
+        if name in ("__get__", "__set__", "backward"):
+            return function(*args, **kwargs)
+        try:
+            self._inspect(name, args, kwargs)
+            result = function(*args, **kwargs)
+        except Exception as error:
+            trace.failed_call = Invocation(function, args, kwargs, trace.place(name), str(error))
+            raise
+        for output in tensors_in(result):
+            if output.grad_fn is not None and "preflight" not in output.grad_fn.metadata:
+                output.grad_fn.metadata["preflight"] = place = trace.place(name)
+                output.grad_fn.register_prehook(lambda _, place=place: setattr(trace, "in_backward", place))
+        return result
+
+    def _inspect(self, name: str, args: Any, kwargs: Any) -> None:
+        trace = self._trace
+        if name == "one_hot" and args and (classes := args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) > 0:
+            trace.check(Limit("classes", args[0], 0, int(classes) - 1), name)
+        if name == "binary_cross_entropy_with_logits" and kwargs.get("reduction") != "none":
+            trace.check(Limit("probability", args[1], 0, 1), name, silent=name)
+        if doubt := doubt_about(name, args, kwargs, trace.provenance):
+            trace.doubts.append((doubt, trace.place(name)))
+
+
+class _Operations(TorchDispatchMode):
+    """Sees what reaches the kernels, from TorchScript and from backward too."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self._trace = trace
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        trace, kwargs, name = self._trace, kwargs or {}, operation_name(operation)
+        suspended = trace.stepper.device.suspended
+        with suspended():
+            for limit in limits_of(operation, args, kwargs):
+                trace.check(limit, name)
+            seeking = trace.seek_nonfinite and not trace.first_nan and "empty" not in name and not operation.is_view
+            before = _worst((args, kwargs)) if seeking else 2
+        try:
+            result = operation(*args, **kwargs)
+        except Exception as error:
+            trace.failed_call = Invocation(operation, args, kwargs, trace.place(name), str(error))
+            raise
+        with suspended():
+            trace.provenance.follow(name, args, kwargs, result)
+            if before < 2 and (after := _worst(result)) > before:
+                place = trace.in_backward or trace.place(name)
+                trace.first_nan, trace.last_infinity = (place, None) if after == 2 else (None, place)
+        return result
+
+
+def _worst(values: Any) -> int:
+    """2 for NaN, 1 for infinity, 0 for neither."""
+    found = [t for t in tensors_in(values) if t.is_floating_point() and t.layout == torch.strided and not t.is_nested]
+    return max((2 if tensor.isnan().any() else int(tensor.isinf().any()) for tensor in found), default=0)
+
+
+def _leaves_of(loss: Any) -> list[torch.Tensor]:
+    pending, seen, found = [getattr(loss, "grad_fn", None)], set(), []
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            found += [node.variable] if hasattr(node, "variable") else []
+            pending += [following for following, _ in node.next_functions]
+    return found
