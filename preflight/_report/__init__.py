@@ -1,0 +1,1 @@
+"""Findings, the report, and one file for each format."""

@@ -1,0 +1,34 @@
+"""One fault: what it is, where it is and what to do."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+SEVERITIES = ("error", "warning", "info")
+_MOST_SAMPLES_IN_JSON = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    code: str
+    severity: str
+    message: str
+    fix: str
+    split: str | None = None
+    field: str | None = None
+    samples: list[int] | None = None
+    count: int | None = None
+    module: str | None = None
+    source: str | None = None
+    effect: str | None = None
+    files: dict[int, str] | None = None
+    trail: list[str] | None = None
+    stack: list[str] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        values["samples"] = self.samples and self.samples[:_MOST_SAMPLES_IN_JSON]
+        values["files"] = self.files and {str(index): path for index, path in self.files.items()}
+        return values

@@ -1,0 +1,114 @@
+"""The sentences that every format shares."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from preflight._report.finding import SEVERITIES, Finding
+from preflight._words import counted, duration, listed, size
+
+if TYPE_CHECKING:
+    from preflight._report.report import Report
+
+_PARTS = ("read", "collate", "ipc", "pin", "transfer", "step")
+PART_NAMES = {"ipc": "between processes", "transfer": "to the device"}
+
+
+def verdict(report: Report) -> tuple[str, str]:
+    """The word, and the rest of its line."""
+    sections, tally = report._sections, Counter(finding.severity for finding in report.findings)
+    parts = [", ".join(counted(tally[name], name) for name in SEVERITIES[:2] if tally[name]) or "no fault found"]
+    splits = [split for split in sections["coverage"].values() if split]
+    if "bench" in report._extras:
+        parts.append("throughput only: the samples were not checked")
+    else:
+        scanned, totals = sum(split["scanned"] for split in splits), [split["total"] for split in splits]
+        parts.append(f"{scanned:,}{'' if None in totals or not splits else f' of {sum(totals):,}'} samples read")
+        if not report.complete:
+            parts.append("incomplete" + (f": {reason}" if (reason := report._extras.get("cut_short")) else ""))
+    if device := sections["device"]:
+        parts.append(device["name"] + " (simulated)" * device["simulated"])
+    parts.append(duration(sections["timings"]["total_s"]))
+    word = "NO-GO" if not report.ok else "STOPPED" if report._extras.get("cut_short") else "GO"
+    return word, " · ".join(parts)
+
+
+def heading(finding: Finding) -> str:
+    field = finding.field and f"field {finding.field}"
+    return ", ".join(filter(None, (finding.split, field, finding.module and f"module {finding.module}")))
+
+
+def details(finding: Finding, config: str | None = None) -> list[tuple[str, list[str]]]:
+    files = [f"{index}  {path}" for index, path in (finding.files or {}).items()]
+    if len(set((finding.files or {}).values())) == 1 and len(files) > 1:
+        files = list((finding.files or {}).values())[:1]
+    rows = {
+        "samples": [listed(finding.samples, 12)] if finding.samples else [],
+        "files": files[:8] + [f"and {len(files) - 8:,} more, in the JSON report"] * (len(files) > 8),
+        "line": [finding.source] if finding.source else [],
+        "shapes": finding.trail or [],
+        "stack": (finding.stack or [])[-6:]
+        if finding.code in ("sample-crash", "sample-hang") or not finding.source
+        else [],
+        "effect": [finding.effect] if finding.effect else [],
+        "fix": [finding.fix],
+        "look": [f"preflight show {config} {finding.samples[0]}{' --split val' * (finding.split == 'val')}"]
+        if config and finding.samples
+        else [],
+    }
+    return [(label, lines) for label, lines in rows.items() if lines]
+
+
+def closing(report: Report) -> list[tuple[str, list[str]]]:
+    """What was covered, what was measured and what was left out."""
+    sections = report._sections
+    rows = [(name, _coverage(name, split, report)) for name, split in sections["coverage"].items() if split]
+    rows = [] if "bench" in report._extras else rows
+    if throughput := sections["throughput"]:
+        rows.append(("loader", _throughput(throughput)))
+    if memory := sections["memory"]:
+        rows.append(("memory", _memory(memory)))
+    if sections["skipped"]:
+        rows.append(("skipped", [f"{entry['check']}: {entry['reason']}" for entry in sections["skipped"]]))
+    if ignored := report._extras.get("ignored"):
+        rows.append(("ignored", [f"{counted(ignored, 'finding')}, by checks.ignore"]))
+    return rows
+
+
+def time_parts(throughput: dict[str, Any]) -> list[tuple[str, float]]:
+    return [(PART_NAMES.get(part, part), ms) for part in _PARTS if (ms := throughput.get(f"{part}_ms")) is not None]
+
+
+def _coverage(name: str, split: dict[str, Any], report: Report) -> list[str]:
+    scanned, total = split["scanned"], split["total"]
+    of = "samples of a stream that did not end" if total is None else f"of {total:,} samples"
+    lines = [f"{scanned:,} {of} read, {split['stepped']:,} through the model"]
+    draws = (report._extras.get("draws") or {}).get(name, 0)
+    if total and scanned < total and draws >= 30:
+        # The rule of three.
+        lines.append(
+            f"a fault in more than 1 of {draws // 3:,} would have shown, with 95% confidence; --full reads all"
+        )
+    return lines
+
+
+def _throughput(throughput: dict[str, Any]) -> list[str]:
+    parts = ", ".join(f"{name} {ms:,.1f} ms" for name, ms in time_parts(throughput))
+    rate = throughput.get("samples_per_s")
+    return [*([f"{rate:,.0f} samples/s"] if rate else []), *([f"one batch: {parts}"] if parts else [])]
+
+
+def _memory(memory: dict[str, Any]) -> list[str]:
+    how = "measured" if memory["measured"] else "estimated"
+    lines = [
+        f"{size(memory['peak_bytes'])} at the peak ({how})"
+        + (f": {memory['verdict']}" if memory.get("verdict") else "")
+    ]
+    if parts := memory.get("parts"):
+        lines.append(", ".join(f"{name.replace('_', ' ')} {size(count)}" for name, count in parts.items()))
+    if memory.get("max_batch_size") is not None:
+        lines.append(f"the largest batch that fits: {memory['max_batch_size']:,}")
+    if memory.get("bf16_peak_bytes"):
+        lines.append(f"under bf16-mixed: {size(memory['bf16_peak_bytes'])}")
+    return lines

@@ -1,0 +1,98 @@
+"""Jobs that are correct, and too large or too slow for their machines."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from preflight._report.finding import Finding
+from preflight._rules.rule import Rule
+from preflight._words import counted, size
+
+if TYPE_CHECKING:
+    from preflight._data.needs import Need
+    from preflight._data.split import Split
+
+HOST_MEMORY = Rule(
+    "host-memory",
+    "RAM, shared memory or file descriptors will run out.",
+    finds="projecting the prefetched batches, and what a reader gains with each read, against the limits of this "
+    "machine or container, or those in `machine`.",
+    spares="a cache that fills up and levels off, or that fits.",
+    remedy="lower num_workers, prefetch_factor or batch_size, or raise the limit",
+)
+DEVICE_MEMORY = Rule(
+    "device-memory",
+    "The step will not fit on the GPU.",
+    finds="measuring the largest batch on the GPU or, without one, counting live storages in a step on fake tensors.",
+    spares="any estimate, unless `machine.gpu_memory_gib` says what to hold it against.",
+    remedy="lower batch_size and accumulate gradients, use bf16-mixed, or checkpoint the activations",
+)
+RANK_UNEVEN = Rule(
+    "rank-uneven",
+    "Distributed ranks get different numbers of batches, or the same samples.",
+    finds="comparing the ranks' loaders in a real group, or playing each rank of `machine.world_size` in turn.",
+    spares="the few samples that DistributedSampler repeats to even the ranks out.",
+    remedy="use a DistributedSampler, or give each rank its own part of the data and the same number of batches",
+)
+INPUT_BOUND = Rule(
+    "input-bound",
+    "The loader is slower than the model.",
+    finds="comparing the real loader's steady rate with the step's.",
+    spares="a wait under 5 ms or under 30% of a step, and any timing of a simulated device.",
+    remedy="run `preflight bench --tune`, or move work out of `__getitem__`",
+)
+RULES = HOST_MEMORY, DEVICE_MEMORY, RANK_UNEVEN, INPUT_BOUND
+
+_LEAST_WAIT_S, _LEAST_WAIT_SHARE = 0.005, 0.3
+
+
+def short_of(need: Need, split: Split) -> Finding | None:
+    if need.worst <= need.limit:
+        return None
+    workers = counted(split.workers, "worker") if split.workers else "the main process"
+    limit = f"{'the target machine' if need.stated else 'this machine'} has {size(need.limit)}"
+    needed = size(need.usual if need.usual > need.limit else need.worst)
+    queue = f"With {workers} and batches of {size(need.each)},"
+    message, fix = {
+        "shm": (
+            f"{queue} the loader needs {needed} of shared memory; {limit}.",
+            "enlarge /dev/shm (docker run --shm-size), or lower num_workers, prefetch_factor or batch_size",
+        ),
+        "ram": (f"{queue} the job needs {needed} of RAM; {limit}.", None),
+        "growth": (
+            f"Each read keeps {size(need.each)} more in its process. With {workers} that comes to {needed}; {limit}.",
+            f"bound or remove the cache in {split.dataset_name}: each worker fills its own",
+        ),
+        "copies": (
+            f"Each forked worker comes to copy {size(need.each)} of the dataset's Python objects: {needed} in all; {limit}.",
+            "keep the samples' list in a NumPy array or an Arrow table, whose pages stay shared",
+        ),
+        "shuffle": (
+            f"To shuffle, RandomSampler lists every index, which takes about {needed}; {limit}.",
+            "use RandomSampler(replacement=True), or shuffle shards of the data",
+        ),
+        "descriptors": (
+            f"A batch has {need.each:,.0f} tensors, so a worker holds about {need.worst:,.0f} file descriptors; "
+            f"the limit is {need.limit:,.0f}.",
+            'raise `ulimit -n`, stack the tensors in collate_fn, or set_sharing_strategy("file_system")',
+        ),
+        "leak": (
+            f"Each read leaves {need.each:.2g} files open, so a process comes to {need.worst:,.0f}; "
+            f"the limit is {need.limit:,.0f}.",
+            f"close what {split.dataset_name} opens: use `with`",
+        ),
+    }[need.resource]
+    return HOST_MEMORY.finding("error" if need.usual > need.limit else "warning", message, fix)
+
+
+def input_bound(batch_s: float, step_s: float, device: str) -> Finding | None:
+    """`batch_s` is the time between batches of a loader that nothing holds back."""
+    wait = batch_s - step_s
+    if wait < _LEAST_WAIT_S or wait / batch_s < _LEAST_WAIT_SHARE:
+        return None
+    message = (
+        f"A batch takes {batch_s * 1000:,.1f} ms to come and {step_s * 1000:,.1f} ms to step on {device}, "
+        f"so the step would wait {wait / batch_s:.0%} of the time."
+    )
+    effect = f"a perfect loader would make training {batch_s / step_s:,.1f} times as fast"
+    return INPUT_BOUND.finding("warning", message, split="train", effect=effect)
