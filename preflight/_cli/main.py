@@ -1,0 +1,53 @@
+"""The `preflight` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from preflight._cli import init, rules, run
+from preflight._errors import ConfigError
+from preflight._words import printable
+
+_EXITS = "exit: 0 go, 1 no-go, 2 wrong command or config, 3 preflight itself failed, 130 or 143 interrupted"
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    parser = argparse.ArgumentParser(
+        prog="preflight", description="Check whether a PyTorch training job will survive an epoch.", epilog=_EXITS
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for module in (run, init, rules):
+        summary = (module.__doc__ or "").partition(": ")[2].rstrip(".")
+        command = commands.add_parser(module.__name__.rpartition(".")[2], help=summary, description=summary)
+        module.add_arguments(command)
+        command.set_defaults(carry_out=module.carry_out)
+    options, rest = parser.parse_known_args(arguments)
+    # argparse leaves over the overrides that come after a flag.
+    if rest and (not hasattr(options, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(printable(f"unrecognized arguments: {' '.join(rest)}"))
+    options.overrides = [*getattr(options, "overrides", ()), *rest]
+    try:
+        sys.exit(options.carry_out(options))
+    except ConfigError as error:
+        print(f"preflight: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os._exit(141)
+    except Exception:
+        print(f"preflight itself failed:\n{printable(traceback.format_exc())}", file=sys.stderr)
+        sys.exit(3)
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print("preflight", importlib.metadata.version("preflight-runner"))
+        parser.exit()

@@ -1,0 +1,64 @@
+"""What `run` and `bench` have in common: a supervised child, the report's files and the exit code."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from preflight._errors import ConfigError
+from preflight._report.files import require_writable, write_whole
+from preflight._report.report import Report
+from preflight._words import printable
+
+_FORMATS = {"json": "the report as JSON"}
+
+
+def add_arguments(parser: argparse.ArgumentParser, *formats: str) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file; the code that it names is run")
+    parser.add_argument("overrides", metavar="key.path=value", nargs="*", help="replaces a value of the config")
+    for name in formats:
+        parser.add_argument(f"--{name}", metavar="FILE", type=Path, help=f"write {_FORMATS[name]}")
+    parser.add_argument("--show-output", action="store_true", help="pass what your code prints on to stderr")
+
+
+def carry_out(options: argparse.Namespace, full: bool = False, bench: dict[str, Any] | None = None) -> int:
+    from preflight._config.load import load
+    from preflight._report import terminal
+    from preflight._report.progress import showing_progress
+    from preflight._supervisor.child import Order
+    from preflight._supervisor.supervise import supervise
+
+    files = _files(options)
+    order = Order(load(options.config, options.overrides, full), bench, pictures="html" in files)
+    with showing_progress() as progress:
+        outcome = supervise(order, progress, options.show_output)
+    try:
+        for name, path in files.items():
+            write_whole(path, _rendered(outcome.report, name))
+    except OSError as error:
+        raise ConfigError(f"--{name} {path}: cannot write there ({error.strerror})") from None
+    finally:
+        terminal.show(outcome.report, config=options.config)
+    if outcome.interrupt:
+        return 128 + outcome.interrupt
+    if outcome.own_failure:
+        print(f"\npreflight itself failed:\n{printable(outcome.own_failure)}", file=sys.stderr)
+        return 3
+    return 0 if outcome.report.ok else 1
+
+
+def _files(options: argparse.Namespace) -> dict[str, Path]:
+    files = {name: path.expanduser() for name in _FORMATS if (path := getattr(options, name, None))}
+    taken = {Path(options.config).resolve(): "the config"}
+    for name, path in files.items():
+        require_writable(path, f"--{name}")
+        if (other := taken.setdefault(path.resolve(), f"--{name}")) != f"--{name}":
+            raise ConfigError(f"--{name} {path}: this would overwrite {other}")
+    return files
+
+
+def _rendered(report: Report, name: str) -> str:
+    return json.dumps(report.to_dict(), indent=1, allow_nan=False) + "\n"

@@ -1,0 +1,16 @@
+"""preflight run: check the job that a config describes."""
+
+from __future__ import annotations
+
+import argparse
+
+from preflight._cli import outputs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    outputs.add_arguments(parser, "json")
+    parser.add_argument("--full", action="store_true", help="lift the time budget: read and step every sample")
+
+
+def carry_out(options: argparse.Namespace) -> int:
+    return outputs.carry_out(options, full=options.full)

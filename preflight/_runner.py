@@ -1,0 +1,56 @@
+"""The stages, in order."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+
+from preflight._budget import Deadline
+from preflight._data.leaks import find_leak
+from preflight._data.split import Split
+from preflight._gpu.device import Device
+from preflight._job import Job
+from preflight._journal import Journal
+from preflight._rules import values
+from preflight._stages import reading
+from preflight._stages.data import DataChecks
+from preflight._stages.loader import check_loader, compare_with_step
+from preflight._stages.model import check_model, check_without_model
+from preflight._stages.profile import record_profile
+
+
+def run_stages(job: Job, device: Device, journal: Journal) -> None:
+    budget = Deadline(math.inf if job.settings.full else job.settings.checks.budget_s)
+    will_step = job.model is not None
+    with contextlib.ExitStack() as stack:
+        splits = [Split(name, loader, job.settings, journal) for name, loader in job.loaders.items()]
+        splits = [stack.enter_context(split) for split in splits if reading.plan(split, budget.share(0.05))]
+
+        scanning, scans = budget.share(0.5 if will_step else 0.8), []
+        for split in splits:
+            share = scanning.share(1 if split is splits[-1] else 0.8, at_least=0.5)
+            scans.append(reading.scan(split, share, digests=len(splits) > 1, disposable=not job.borrowed))
+            journal.record("timings", scan_s=round(sum(scan.seconds for scan in scans), 3))
+            record_profile(scans[-1], journal)
+
+        data = [DataChecks(split, budget) for split in splits if split.records.described]
+        for checks in data:
+            checks.check_workers(budget.share(0.1, at_least=1))
+            checks.check_collation(will_step, budget.share(0.3, at_least=2))
+            checks.check_values(job.input_fields, budget.share(0.1, at_least=1))
+        if len(data) < 2:
+            journal.skip("split-leak", "a split could not be read" if len(job.loaders) > 1 else "no val_dataset")
+        elif leak := find_leak(splits[0], splits[1], budget.share(0.1, at_least=1, at_most=10)):
+            splits[1].report(values.leaking(leak, splits[1]))
+
+        if will_step and data:
+            step_s = check_model(job, device, data, budget.less(2.0 * len(data), at_most=0.2), journal)
+        else:
+            step_s = None
+            journal.skip("step", "no sample could be read" if will_step else "no model")
+            for checks in data:
+                check_without_model(checks, budget)
+
+        for checks, scan in zip(data, [scan for scan in scans if scan.split.records.described], strict=True):
+            if (iteration := check_loader(scan, budget.share(0.5, at_least=0.3))) and checks.split.name == "train":
+                compare_with_step(iteration, step_s, device, journal)

@@ -1,0 +1,1 @@
+"""The stages of a check. Each gathers evidence and hands it to the rules."""

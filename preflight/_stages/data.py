@@ -1,0 +1,148 @@
+"""What the scan suspects about the data, tried in the readers: collation, values, and the workers' behaviour."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from preflight._budget import Deadline
+from preflight._data import isolation
+from preflight._data.batches import Batches, Unclear
+from preflight._data.collation import find_clashes
+from preflight._data.pool import Pool
+from preflight._data.randomness import find_repetition
+from preflight._data.ranges import find_odd_ranges
+from preflight._data.shards import read_shards
+from preflight._data.split import Split
+from preflight._failure import Failure
+from preflight._rules import collation, setup, values, workers
+from preflight._search.hunt import Fault, Hunt
+from preflight._search.screen import Bound, screen
+from preflight._search.witnesses import witnesses
+from preflight._stages.reading import unpicklable_part
+
+_PROBED = 24
+
+
+class DataChecks:
+    def __init__(self, split: Split, budget: Deadline) -> None:
+        self.split, self.batches = split, Batches(split)
+        self.short_batches: list[int] = []  # the sizes of those on which the epoch, or a worker's stream, ends
+        self.reads_repeat = True  # whether a second read of a sample says anything about training's first
+        self._budget = budget
+        self._hunt = Hunt(self.batches, self._collate, budget, self._report)
+        self._collation_is_explained = False
+
+    def check_workers(self, deadline: Deadline) -> None:
+        split, indices = self.split, self._probed()
+        self.short_batches = [split.plan.last_size] if split.plan.last_size else []
+        if split.is_read_here:
+            for check in ("sample-aliasing", "worker-rng", "worker-duplicates"):
+                split.journal.skip(check, "the dataset is read in this process only")
+            return
+        if aliasing := isolation.find_aliasing(split, indices):
+            split.report(values.aliased(aliasing, split))
+            if not aliasing.overwritten and isinstance(split.readers, Pool):
+                split.readers.close()
+                split.readers.single_use, self.reads_repeat = True, False
+        if interference := isolation.find_interference(split, indices):
+            split.report(workers.interfering(interference, split))
+        if (name := isolation.find_other_data(split, indices)) is not None:
+            split.report(workers.other_data(name, split))
+        if split.name == "train" and (repetition := find_repetition(split, indices[:8])):
+            split.report(workers.repeating(repetition, split))
+        if split.is_stream and not split.records.failed:
+            self._check_shards(min(2.0, max(0.5, deadline.left)))
+        if split.workers and split.method == "fork" and not split.has_error and (part := unpicklable_part(split)):
+            split.report(workers.unpicklable(split, part[:2], part[2]))
+
+    def check_collation(self, will_step: bool, deadline: Deadline) -> None:
+        split = self.split
+        if split.has_default_collate:
+            for clash in find_clashes(self.batches, deadline):
+                split.report(collation.clashing(clash, split, will_step))
+                if clash.failure:
+                    split.excluded.update(clash.indices.tolist())
+                    self._collation_is_explained = True
+            return
+        self._hunt.deadline = deadline
+        if self._hunt.find_base():
+            self._hunt.test_witnesses(witnesses(split), deadline)
+        self._collation_is_explained = not self._hunt.base
+
+    def check_values(self, input_fields: list[str] | None, deadline: Deadline) -> None:
+        reported: list[np.ndarray | None] = []
+        for odd in find_odd_ranges(self.batches, input_fields, deadline):
+            if odd.indices is not None:
+                odd.indices = odd.indices[~np.isin(odd.indices, list(self.split.excluded))]
+            if (odd.indices is None or len(odd.indices)) and not any(np.array_equal(odd.indices, o) for o in reported):  # type: ignore[arg-type]
+                reported.append(odd.indices)
+                self.split.report(values.odd_range(odd, self.split))
+
+    def screen(self, bounds: list[Bound], deadline: Deadline) -> dict[Bound, set[int]]:
+        """Collate whatever the records cannot vouch for. Returns the samples that are outside each bound."""
+        split, outside, count = self.split, dict[Bound, set[int]](), 0
+        unseen_parts = any("*" in name for name in split.records.fields())
+        everything = (not split.has_default_collate or unseen_parts) and not self._collation_is_explained
+        for screened in screen(self.batches, bounds, everything, deadline) if everything or bounds else ():
+            count += screened.count
+            split.journal.progress(f"collating {split.name}", count, split.plan.length if everything else None)
+            for bound, indices in screened.outside.items():
+                outside.setdefault(bound, set()).update(indices)
+            for batch in screened.failing:
+                self.collation_failed(batch, deadline)
+        if deadline.passed and everything:
+            split.journal.skip("collate-error", f"{split.name}: there was time to collate only {count:,} samples")
+        return outside
+
+    def collation_failed(self, batch: list[int], deadline: Deadline) -> None:
+        hunt, plan = self._hunt, self.split.plan
+        hunt.deadline = deadline
+        if not self._collation_is_explained and (hunt.base or hunt.find_base()):
+            usable = [index for index in batch if index not in self.split.excluded]
+            size = plan.batch_size if plan.order == "shuffled" else len(batch)
+            for start in range(0, len(usable), size):
+                hunt.test(hunt.filled(usable[start : start + size], size), natural=True)
+        self._collation_is_explained |= not hunt.base
+
+    def _check_shards(self, seconds: float) -> None:
+        split, size = self.split, self.split.plan.batch_size
+        shards = read_shards(split, seconds)
+        split.report(workers.duplicated(shards, split))
+        if failure := next((shard.failure for shard in shards if shard.failure), None):
+            split.report(workers.fails_in_workers(failure, f"in one of {split.workers} workers"))
+        if not all(shard.repeats for shard in shards) and (not split.workers or split.loader.persistent_workers):
+            split.report(setup.single_epoch(split))
+        counts = [len(shard.digests) for shard in shards if shard.ended]
+        counts = [split.plan.length] if split.workers < 2 and split.plan.length else counts
+        if not split.loader.drop_last:
+            self.short_batches = sorted({count % size for count in counts} - {0})
+        if len(counts) == len(shards) and max(counts) < (size if split.loader.drop_last else 1):
+            split.report(setup.no_batch(split))
+
+    def _probed(self) -> list[int]:
+        """Neighbours in pairs, since it is they whose data is most likely to overlap."""
+        good = self.split.records.indices()[:4096].astype(np.int64)
+        chosen, failed, length = (
+            good[:: max(1, len(good) // _PROBED)].tolist(),
+            self.split.records.failed,
+            self.split.plan.length or 0,
+        )
+        whole = self.split.records.scanned >= length
+        pairs = (
+            (index, index + 1 if whole and index + 1 < length and index + 1 not in failed else other)
+            for index, other in zip(chosen, chosen[1:], strict=False)
+        )
+        return list(dict.fromkeys(index for pair in pairs for index in pair))[:_PROBED]
+
+    def _collate(self, indices: list[int], seed: int) -> Failure | None:
+        formed = self.batches.form(indices, seed)
+        if formed.stage == "read":
+            raise Unclear
+        if formed.failure and formed.stage == "send":
+            return dataclasses.replace(formed.failure, how="send") if self.split.workers else None
+        return formed.failure
+
+    def _report(self, fault: Fault) -> None:
+        self.split.report(collation.collate_fault(fault, self.split), ("collate", id(fault)))

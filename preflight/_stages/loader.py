@@ -1,0 +1,101 @@
+"""The real loader: whether it works, how fast it is, and what it needs of the host."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+
+from preflight._budget import Deadline
+from preflight._data.batches import Batches
+from preflight._data.growth import growth_of
+from preflight._data.needs import batch_size_of, growth_needs, loader_needs
+from preflight._data.pool import call
+from preflight._data.reader import Lost
+from preflight._data.records import ReadFault
+from preflight._data.scan import Scan
+from preflight._data.split import Split
+from preflight._failure import Failure
+from preflight._gpu.device import Device
+from preflight._journal import Journal
+from preflight._rules import collation, reading, resources, workers
+from preflight._search.hunt import Fault
+from preflight._throughput.measure import Iteration, iterate, time_parts
+
+_PROBE_S = 0.6
+
+
+def check_loader(scan: Scan, deadline: Deadline) -> Iteration | None:
+    split = scan.split
+    for need in growth_needs(split, growth_of(scan.usage)):
+        split.report(resources.short_of(need, split))
+    _check_needs(split, Iteration(tensor_count=1))
+    batch_s = scan.read_s / max(1, split.records.scanned) * split.plan.batch_size
+    if reason := _reason_not_to_iterate(split, batch_s, deadline):
+        split.journal.skip("loader", f"{split.name}: {reason}")
+        return None
+    iteration = iterate(split, min(_PROBE_S, deadline.left), batch_s)
+    _check_needs(split, iteration)
+    if iteration.failure and not split.has_error:
+        report_failure(split, iteration, batch_s)
+    if iteration.failure or not iteration.arrivals:
+        return None
+    if split.name == "train":
+        split.journal.record("throughput", **rates(split, iteration, 0.1))
+    return iteration
+
+
+def compare_with_step(iteration: Iteration, step_s: float | None, device: Device, journal: Journal) -> None:
+    if step_s is None or device.simulated:
+        return
+    journal.record("throughput", step_ms=round(step_s * 1000, 3))
+    # Without workers the step waits for the whole of each read.
+    batch_s = float(iteration.waits.mean()) + (0 if iteration.workers else step_s)
+    journal.finding(resources.input_bound(batch_s, step_s, device.name))
+
+
+def rates(split: Split, iteration: Iteration, seconds: float) -> dict[str, float | None]:
+    size, parts = split.plan.batch_size, None
+    batches = [list(range(size))] * 9 if split.is_stream else Batches(split).epoch(split.settings.seed, Deadline())
+    with contextlib.suppress(Lost):
+        chosen = list(itertools.islice(filter(None, batches), 9 if seconds < 1 else 200))
+        parts = call(split.readers, time_parts, chosen, split.is_stream, seconds)
+    read_ms, collate_ms = (round(part * 1000, 3) for part in parts) if parts else (None, None)
+    measured = {"samples_per_s": round(iteration.samples_per_s, 1), "read_ms": read_ms, "collate_ms": collate_ms}
+    return measured | {"transfer_ms": None, "step_ms": None}
+
+
+def report_failure(split: Split, iteration: Iteration, batch_s: float) -> None:
+    """The real loader has failed where the readers did not."""
+    failure: Failure | None = iteration.failure
+    assert failure is not None
+    if split.workers:
+        most = len(iteration.arrivals) + iteration.prefetched + 1
+        if not (alone := iterate(split, 10.0, batch_s, most, num_workers=0)).failure:
+            split.report(workers.fails_in_workers(failure, f"in the loader's {split.workers} workers"))
+            return
+        failure = alone.failure
+    if any(
+        "collate" in frame.function or frame.function == getattr(split.loader.collate_fn, "__name__", "")
+        for frame in failure.frames
+    ):
+        split.report(collation.collate_fault(Fault(failure, "loader", [], 0), split))
+    else:
+        split.report(reading.unreadable(ReadFault(failure), split))
+
+
+def _reason_not_to_iterate(split: Split, batch_s: float, deadline: Deadline) -> str | None:
+    if split.has_error:
+        return "it would only meet the errors above"
+    if split.is_read_here:
+        return "the dataset is read in this process only"
+    if 2 * batch_s > max(deadline.left, 2.0):
+        return f"one batch takes {batch_s:.1f} s to read, which the budget does not allow"
+    return None
+
+
+def _check_needs(split: Split, iteration: Iteration) -> None:
+    batch = batch_size_of(split, iteration.batch_bytes, iteration.tensor_count)
+    # Before the loader has run, the size of a batch is known only where the collate function just stacks.
+    if iteration.batch_bytes or split.has_default_collate:
+        for need in loader_needs(split, batch, split.workers, split.loader.prefetch_factor or 0):
+            split.report(resources.short_of(need, split), ("need", need.resource))

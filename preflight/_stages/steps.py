@@ -1,0 +1,231 @@
+"""One split's batches through the model: first what is sure to work, then what is suspect, then all the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from typing import Any
+
+import numpy as np
+import torch
+
+from preflight._budget import Deadline
+from preflight._data.batches import Unclear
+from preflight._data.fields import map_leaves
+from preflight._rules import model, training
+from preflight._search.hunt import Fault, Hunt
+from preflight._search.screen import Bound
+from preflight._search.traits import Trait
+from preflight._search.witnesses import typical_samples, witnesses
+from preflight._stages.data import DataChecks
+from preflight._step.diagnose import Diagnosis, diagnose
+from preflight._step.mixing import SIZES, find_mixing
+from preflight._step.stepper import StepFailure, Stepper
+from preflight._step.trace import Trace
+from preflight._step.wiring import WiredStep
+
+_OPENING_STEPS = 3
+_NARROW = 4
+
+
+class StepChecks:
+    def __init__(self, data: DataChecks, stepper: Stepper, deadline: Deadline) -> None:
+        self.data, self.split, self.stepper = data, data.split, stepper
+        self.hunt = Hunt(data.batches, self._trial, deadline, self._report)
+        self.trace = Trace(stepper)
+        self.tried: set[int] = set()
+        self.step_s: float | None = None
+        self.out_of_memory = False
+        self._diagnoses: dict[Fault, Diagnosis] = {}
+
+    def open(self) -> bool:
+        """Find a batch that passes, and learn from it. Returns whether further steps can tell anything."""
+        self._choose_width()
+        if not self.hunt.find_base() and self.hunt.width < self.split.plan.batch_size and not self.hunt.faults:
+            self.hunt.width = self.split.plan.batch_size
+            self.hunt.find_base()
+        if not self.hunt.base:
+            if not self.hunt.faults and not self.out_of_memory:
+                self.split.journal.skip("step", f"{self.split.name}: no batch could be formed")
+            return False
+        with contextlib.suppress(Unclear):
+            self.stepper.run(
+                self.split.name, self._batch(self.hunt.base), self.hunt.base_seed, watch=self.trace.watching
+            )
+        for doubt, place in self.trace.doubts:
+            finding = dataclasses.replace(training.doubtful_loss(doubt, place), split=self.split.name)
+            self.split.journal.finding_once(finding, (doubt.problem, place))
+        self.stepper.reset()
+        return True
+
+    def run_in_a_row(self, update: bool) -> bool:
+        """Some faults need a second step, or the optimizer's. Returns whether the steps passed."""
+        base, times = self.hunt.base, []
+        with contextlib.suppress(Unclear):
+            for number in range(_OPENING_STEPS):
+                if number > 1 and self.hunt.deadline.passed:
+                    break
+                batch, started = self._batch(base), time.perf_counter()
+                if failure := self.stepper.run(self.split.name, batch, self.hunt.base_seed, update, samples=base):
+                    self._report_sequence(
+                        Fault(failure, "later" if number else "always", base, self.hunt.base_seed),
+                        [base] * number,
+                        update,
+                    )
+                    return failure.phase in ("optimizer", "weight")
+                self.stepper.device.synchronize()
+                times.append(time.perf_counter() - started)
+        self.step_s = min(times) if times and self.hunt.width == self.split.plan.batch_size else None
+        return True
+
+    def check_short_batches(self) -> None:
+        """Between two full batches, as at the turn of an epoch: a model may carry state from one to the next."""
+        base, seed = self.hunt.base, self.hunt.base_seed
+        sizes = self.data.short_batches + sorted(set(self.split.plan.sizes.tolist()))[:1]
+        for size in sorted({size for size in sizes if size < len(base)})[:4]:
+            sequence = [base, base[:size], base] if not self.hunt.deadline.passed else [base[:size]]
+            with contextlib.suppress(Unclear):
+                for number, indices in enumerate(sequence):
+                    if failure := self.stepper.run(self.split.name, self._batch(indices), seed, samples=indices):
+                        if failure.how != "nonfinite" or not self._passes_with_others(size):
+                            self._report_sequence(Fault(failure, "size", base[:size], seed), sequence[: number + 1])
+                        return
+                self.stepper.reset()
+
+    def check_suspects(self, screening: Deadline, stepping: Deadline) -> None:
+        self._check_bounds(screening)
+        if self.hunt.base and (left := self.hunt.test_witnesses(witnesses(self.split), stepping)):
+            self.split.journal.skip("witnesses", f"{self.split.name}: no time for {left:,} unusual samples")
+
+    def check_mixing(self) -> None:
+        typical = typical_samples(self.data.batches)
+        real = self.split.plan.order == "drawn" and self.hunt.base
+        chosen = np.resize(real or list(dict.fromkeys([*self.hunt.base, *typical[:8].tolist()])), SIZES[0]).tolist()
+        with contextlib.suppress(Unclear):
+            if found := find_mixing(self.stepper, [self._batch(chosen[:size]) for size in SIZES]):
+                self.split.journal.finding(training.mixing(found))
+
+    def step(self, indices: list[int], batch: Any, seed: int) -> StepFailure | None:
+        failure = self.stepper.run(self.split.name, batch, seed, samples=indices)
+        if failure and failure.what == "OutOfMemoryError":
+            self.out_of_memory = True  # the memory stage reports it, with the size that fits
+            raise Unclear
+        return failure
+
+    def _trial(self, indices: list[int], seed: int) -> StepFailure | None:
+        batch = self.data.batches.form(indices, seed).batch
+        if not self.tried and isinstance(step := self.stepper.job.steps[self.split.name], WiredStep):
+            step.require_fields(self.stepper.job.model, batch)
+        self.tried.update(indices)
+        self.split.journal.progress(f"trying {self.split.name}", len(self.tried), None)
+        if self.hunt.base and len(indices) != len(self.hunt.base):
+            self.stepper.reset()
+        failure = self.step(indices, batch, seed)
+        if self.hunt.base and len(indices) != len(self.hunt.base):
+            self.stepper.reset()
+        return failure
+
+    def _batch(self, indices: list[int]) -> Any:
+        return self.data.batches.form(indices, self.hunt.base_seed).batch
+
+    def _choose_width(self) -> None:
+        """A batch that is sized for a GPU can take a CPU minutes. Narrow batches find the same samples sooner."""
+        split, size = self.split, self.split.plan.batch_size
+        typical = typical_samples(self.data.batches)[:_NARROW].tolist()
+        if size < 4 * _NARROW or split.settings.full or self.stepper.device.needs_guard or len(typical) < _NARROW:
+            return
+        allowed_s = max(0.5, split.settings.checks.budget_s / 30)
+        with contextlib.suppress(Unclear):
+            for _ in range(2):  # the first step is slow for other reasons
+                if self.hunt.attempt(typical, 0) or self.hunt.trial_s * size / _NARROW < allowed_s:
+                    break
+            else:
+                self.hunt.width = max(_NARROW, int(allowed_s / self.hunt.trial_s) * _NARROW)
+                reason = f"{split.name}: steps ran on {self.hunt.width} samples, as {size} would take too long here"
+                split.journal.skip("full batches", reason)
+        self.stepper.reset()
+
+    def _passes_with_others(self, size: int) -> bool:
+        """A NaN in a tiny batch may come from its samples, as when none of their tokens is masked. Witnesses judge that."""
+        others = typical_samples(self.data.batches)[: 8 * size].tolist()
+        chunks = (others[start : start + size] for start in range(0, len(others), size))
+        return all(self._trial(chunk, self.hunt.new_seed()) is None for chunk in chunks if len(chunk) == size)
+
+    def _check_bounds(self, deadline: Deadline) -> None:
+        bounds = [bound for bound in self.trace.bounds if not (bound.silent and self.split.has_error)]
+        for bound, samples in self.data.screen(bounds, deadline).items():
+            if bound.silent:
+                self.split.report(training.targets_out_of_range(bound, samples, self.split))
+            elif self.hunt.base:
+                self.hunt.confirm(_outside(bound, samples))
+
+    def _report_sequence(self, fault: Fault, sequence: list[list[int]], update: bool = False) -> None:
+        before = sequence if fault.scope != "size" else sequence[:-1]
+        last = fault.batch if fault.scope != "size" else sequence[-1]
+        self._diagnoses[fault] = self._diagnose(fault, before, last, update)
+        self.hunt.add(fault)
+
+    def _report(self, fault: Fault) -> None:
+        if fault not in self._diagnoses:
+            if self._is_artefact_of_width(fault):
+                self.hunt.faults.remove(fault)
+                return
+            self._diagnoses[fault] = self._diagnose(fault, [], fault.batch)
+        assert isinstance(fault.failure, StepFailure)
+        finding = model.step_fault(fault, fault.failure, self._diagnoses[fault], self.split)
+        self.split.report(finding, ("step", id(fault)))
+
+    def _is_artefact_of_width(self, fault: Fault) -> bool:
+        size = self.split.plan.batch_size
+        if self.hunt.width == size or len(fault.batch) != self.hunt.width:
+            return False
+        fill = typical_samples(self.data.batches).tolist() or fault.batch
+        with contextlib.suppress(Unclear):
+            return self._trial(fault.batch + np.resize(fill, size - len(fault.batch)).tolist(), fault.seed) is None
+        return False
+
+    def _diagnose(self, fault: Fault, before: list[list[int]], last: list[int], update: bool = False) -> Diagnosis:
+        """Run the failure again, watched. The plain run came first because watching can change what happens."""
+        failure, name = fault.failure, self.split.name
+        assert isinstance(failure, StepFailure)
+        found = Diagnosis("nonfinite" if failure.how == "nonfinite" else "other", failure.module)
+        if failure.how == "hang" or failure.phase == "weight" or failure.how == "nonfinite" and update:
+            return found
+        with contextlib.suppress(Unclear):
+            self.stepper.reset()
+            for indices in before:
+                self.stepper.run(name, self.data.batches.form(indices, fault.seed).batch, fault.seed, update)
+            formed = self.data.batches.form(last, fault.seed)
+            trace = Trace(self.stepper, seek_nonfinite=failure.how == "nonfinite")
+            if again := self.stepper.run(name, formed.batch, fault.seed, update, trace.watching):
+                if (again.how, again.phase) == (failure.how, failure.phase) or trace.broken_limit:
+                    found = diagnose(again, trace, formed.batch)
+                    found.module, found.source = found.module or failure.module, found.source or failure.source
+            if fault.scope == "always":
+                self._name_samples(fault, found, trace, formed.batch)
+            self.stepper.reset()
+        return found
+
+    def _name_samples(self, fault: Fault, found: Diagnosis, trace: Trace, batch: Any) -> None:
+        """No batch passes, so there are no good samples to compare with. The cause may still say which are bad."""
+        if found.cause == "range" and trace.broken_limit and (bound := trace.provenance.bound(trace.broken_limit[0])):
+            if samples := self.data.screen([bound], self.hunt.deadline.share(0.5, at_least=1)).get(bound):
+                fault.samples, fault.trait = samples, _outside(bound, samples)
+        elif found.detail.get("fields") and not self.stepper.run(self.split.name, _without_nan(batch), fault.seed):
+            flagged = [
+                (n, c) for n, c in self.split.records.all_columns() if c.nonfinite is not None and c.nonfinite.any()
+            ]
+            flagged.sort(key=lambda item: not (item[1].nonfinite & 1).any())  # type: ignore[operator]
+            for name, column in flagged[:1]:
+                fault.trait = Trait(name, "nonfinite", "holds NaN or infinity", column.indices[column.nonfinite > 0])  # type: ignore[operator]
+                fault.samples = set(fault.trait.indices.tolist())
+
+
+def _outside(bound: Bound, samples: set[int]) -> Trait:
+    words = f"has a value outside {bound.low} to {bound.high:,}"
+    return Trait(bound.field, "value", words, np.array(sorted(samples)))
+
+
+def _without_nan(batch: Any) -> Any:
+    return map_leaves(batch, lambda leaf: leaf.nan_to_num(0.5, 1, -1) if isinstance(leaf, torch.Tensor) else leaf)

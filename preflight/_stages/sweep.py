@@ -1,0 +1,89 @@
+"""Each sample once through the step, with the time that is left, for the faults that nothing predicts."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+from preflight._budget import Deadline
+from preflight._data.batches import Formed, Unclear, as_formed, form
+from preflight._data.pool import Arguments
+from preflight._rules import reading
+from preflight._stages.steps import StepChecks
+
+_CHEAP_S = 5.0  # once the scan has listed all of a fault's samples, the rest is swept only if it is this quick
+
+
+def sweep(checks: StepChecks, deadline: Deadline) -> bool:
+    """Returns whether it got through the whole split."""
+    split, hunt, batches = checks.split, checks.hunt, checks.data.batches
+    hunt.deadline = deadline
+    before, swept, busy_s, cut_short = set(checks.tried), 0, 0.0, False
+    stepped, own = len(before), dict[int, list[int]]()
+    epoch = (
+        part for batch in batches.epoch(split.settings.seed, deadline) for part in _parts(batch, hunt.width, checks)
+    )
+
+    def supply() -> Arguments | None:
+        nonlocal cut_short
+        if cut_short := cut_short or deadline.passed or not _is_worth_going_on(checks, deadline, swept, busy_s):
+            return None
+        for indices in epoch:
+            with contextlib.suppress(Unclear):
+                # Short batches have had their own check.
+                size = len(indices) if split.plan.order == "drawn" and split.loader.batch_size is None else hunt.width
+                own[seed := hunt.new_seed()] = indices
+                return batches.arguments(hunt.filled(indices, size), seed)
+        return None
+
+    started = time.monotonic()
+    for (indices, kept, seed), result in split.readers.run(form, supply):
+        formed, members = as_formed(result), own.pop(seed)
+        swept += len(members)
+        busy_s += time.monotonic() - started
+        with contextlib.suppress(Unclear), batches.holding(kept):
+            if formed.failure:
+                _report_unformed(checks, indices, formed, deadline)
+            else:
+                started = time.monotonic()
+                failure = checks.step(indices, formed.batch, seed)
+                busy_s += time.monotonic() - started
+                stepped += len(set(members) - before)
+                if failure and not split.excluded.intersection(indices):
+                    hunt.investigate(indices, seed, failure, natural=True)
+                elif failure:  # it was formed before one of its samples was convicted
+                    hunt.test(hunt.filled([i for i in indices if i not in split.excluded], len(indices)), natural=True)
+        split.journal.progress(f"stepping {split.name}", swept, split.plan.length, **{split.name: {"stepped": stepped}})
+        started = time.monotonic()
+    split.journal.cover(split.name, stepped=min(stepped, split.plan.length or stepped))
+    return not cut_short and not deadline.passed
+
+
+def _parts(batch: list[int], width: int, checks: StepChecks) -> list[list[int]]:
+    if width == checks.split.plan.batch_size:
+        return [batch] if batch else []
+    return [batch[start : start + width] for start in range(0, len(batch), width)]
+
+
+def _is_worth_going_on(checks: StepChecks, deadline: Deadline, swept: int, busy_s: float) -> bool:
+    split, faults = checks.split, checks.hunt.faults
+    if checks.out_of_memory or sum(fault.scope != "samples" for fault in faults) > 4:
+        return False
+    if not split.has_error or split.settings.full or busy_s < 0.5:
+        return True
+    rest_s = busy_s / swept * ((split.plan.length or 2**62) - swept)
+    unexplained = any(fault.trait is None and fault.scope in ("samples", "together") for fault in faults)
+    return rest_s < (deadline.left if unexplained else min(_CHEAP_S, deadline.left))
+
+
+def _report_unformed(checks: StepChecks, indices: list[int], formed: Formed, deadline: Deadline) -> None:
+    split, failure = checks.split, formed.failure
+    if formed.stage != "read":
+        checks.data.collation_failed(indices, deadline)
+    elif failure and formed.index in indices and checks.data.reads_repeat:
+        was_read = formed.index in split.records.indices()
+        split.records.add_failure(formed.index, failure)
+        split.records.described -= was_read
+        split.excluded.add(formed.index)
+        if fault := split.records.faults.get(failure.origin):
+            split.report(reading.unreadable(fault, split, by_chance=was_read), ("read", failure.origin))

@@ -1,0 +1,160 @@
+"""Start the child, take down what it says, and give a report however it ends. Never imports torch."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import IO
+
+from preflight._errors import ConfigError
+from preflight._failure import Failure
+from preflight._lifeline import describe_exit, signal_group
+from preflight._report.ledger import Ledger, ShowProgress
+from preflight._report.report import Report
+from preflight._supervisor.child import Order
+
+_BOOT = (
+    "import json, sys; sys.path[:], ends = json.loads(sys.argv.pop());"
+    "from preflight._supervisor.child import main; main(*ends)"
+)
+_GRACE_S = 3.0
+
+
+@dataclass
+class Outcome:
+    report: Report
+    interrupt: int | None = None  # the signal's number
+    own_failure: str | None = None
+
+
+def supervise(order: Order, show_progress: ShowProgress | None = None, show_output: bool = False) -> Outcome:
+    ledger = Ledger(order.config.settings.checks, show_progress)
+    with _noting_interrupts() as interrupts, _started(show_output) as child:
+        with contextlib.suppress(OSError):  # a child that is already dead is reported below
+            child.connection.send(order)
+        ending = _listen(child, ledger, interrupts)
+        if interrupts:
+            ledger.cut_short = "interrupted"
+        elif ending != "finished":
+            _report_loss(child, ledger, ending)
+    return Outcome(ledger.report(), interrupts[0] if interrupts else None, ledger.own_failure)
+
+
+@dataclass
+class _Child:
+    process: subprocess.Popen[bytes]
+    connection: Connection
+    stacks: IO[bytes]
+    output: bytes = b""  # the end of what the user's code printed
+
+    def wait(self, seconds: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(seconds)
+
+
+@contextlib.contextmanager
+def _started(show_output: bool) -> Iterator[_Child]:
+    ours, theirs = Pipe()
+    their_lifeline, our_lifeline = os.pipe()
+    with ours, open(our_lifeline, "wb"), tempfile.TemporaryFile() as stacks:
+        ends = [theirs.fileno(), their_lifeline, stacks.fileno()]
+        search = [os.path.abspath(folder) for folder in sys.path]
+        process = subprocess.Popen(
+            [sys.executable, "-c", _BOOT, json.dumps([search, ends])],
+            stdin=subprocess.DEVNULL,
+            stdout=2 if show_output else subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=ends,
+            start_new_session=True,
+            # A training script that the config imports may itself call the hook.
+            env=os.environ | {"PREFLIGHT": "0", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"},
+        )
+        theirs.close()
+        os.close(their_lifeline)
+        child = _Child(process, ours, stacks)
+        drain = threading.Thread(target=_keep_tail, args=(child,), daemon=True)
+        drain.start()
+        try:
+            yield child
+        finally:
+            process.kill()
+            signal_group(process.pid, signal.SIGTERM)
+            process.wait()
+            drain.join(0.5)
+
+
+def _keep_tail(child: _Child) -> None:
+    if child.process.stdout:
+        with child.process.stdout as output:
+            while data := os.read(output.fileno(), 2**16):
+                child.output = (child.output + data)[-2000:]
+
+
+def _listen(child: _Child, ledger: Ledger, interrupts: list[int]) -> str:
+    """Returns "finished", "crash" or "hang"."""
+    give_up_at = None
+    while True:
+        if interrupts and give_up_at is None:
+            give_up_at = time.monotonic() + _GRACE_S
+            child.process.send_signal(signal.SIGINT)
+        if give_up_at and (time.monotonic() > give_up_at or len(interrupts) > 1):
+            return "hang"
+        try:
+            entry = child.connection.recv() if child.connection.poll(0.1) else None
+        except (EOFError, OSError):
+            return "crash"
+        if entry is None:
+            limit = ledger.activity and ledger.activity.limit_s
+            if limit and time.monotonic() - ledger.activity_since > limit + _GRACE_S:
+                return "hang"
+            if child.process.poll() is not None and not child.connection.poll():
+                return "crash"
+        elif entry[0] == "finished":
+            child.wait(_GRACE_S if interrupts else 30)
+            return "finished"
+        elif entry[0] == "refused":
+            child.wait(30)
+            raise ConfigError(entry[1][0])
+        else:
+            ledger.take(entry)
+
+
+def _report_loss(child: _Child, ledger: Ledger, how: str) -> None:
+    from preflight._rules.setup import never_came_back
+
+    if how == "hang":
+        child.process.send_signal(signal.SIGUSR1)
+    child.wait(0.3 if how == "hang" else _GRACE_S)
+    time.sleep(0.05)  # its last words may still be in the pipe
+    child.stacks.seek(0)
+    what = "no answer" if how == "hang" else describe_exit(child.process.returncode)
+    failure = Failure.dumped(how, what, child.stacks.read().decode(errors="replace"))
+    output = child.output.decode(errors="replace").strip()
+    if ledger.activity is None:
+        ledger.failed("\n".join([f"The checking process ended with {what}.", *failure.stack, output]))
+    else:
+        ledger.finding(never_came_back(ledger.activity, failure, output.rpartition("\n")[2]))
+        ledger.cut_short = f"ended by a {how} while {ledger.activity.what}"
+
+
+@contextlib.contextmanager
+def _noting_interrupts() -> Iterator[list[int]]:
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)

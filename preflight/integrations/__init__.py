@@ -1,0 +1,1 @@
+"""Callbacks for training frameworks. Each needs its framework to be installed."""
