@@ -50,7 +50,7 @@ class Failure:
         # The last line of format_exception_only survives an exception whose __str__ is itself broken.
         text = "".join(traceback.format_exception_only(type(error), error)).partition(": ")[2]
         if text.startswith("The following operation failed in the TorchScript") or text.startswith("Caught "):
-            text = text.strip().splitlines()[-1]
+            text = text.strip().splitlines()[-1].removeprefix(f"{type(error).__name__}: ")
         how = "crash" if isinstance(error, SystemExit) else "error"
         name = type(error).__name__
         name = f"{type(error).__module__}.{name}" if name.islower() else name
@@ -110,6 +110,7 @@ def _trimmed(frames: Iterable[Frame]) -> tuple[Frame, ...]:
         if not _is_ours(frame.file)
         and not frame.file.startswith("<frozen")
         and frame.function not in ("_call_impl", "_wrapped_call_impl")
+        and (frame.function != "inner" or is_users(frame.file))
     ]
     return tuple(kept if len(kept) <= 40 else kept[:20] + kept[-20:])
 

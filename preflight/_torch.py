@@ -2,17 +2,61 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.loss import _Loss as LossModule
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils import _device, _python_dispatch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker
 
-__all__ = ["BatchNorm", "FakeTensorMode", "LossModule", "TorchDispatchMode"]
+__all__ = ["BatchNorm", "DataDependentOutputException", "FakeTensorMode", "LossModule"]
+
+# Where the autograd engine is entered: past every `__torch_function__`, and before any of the graph runs.
+BACKWARD_ENTRY = torch.autograd, "_engine_run_backward"
+
+
+class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # steps run eagerly, and guarding against the compiler would import it, which takes seconds
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Run compiled code without its compiler. If that has not been imported, nothing is compiled."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def default_device() -> torch.device | None:
+    """That of the innermost `with torch.device(...)`."""
+    return _device.CURRENT_DEVICE
+
+
+def replace_tensors(module: torch.nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Exchange the parameters and buffers themselves, past any hook or property."""
+    for part in module.modules():
+        for table in (part._parameters, part._buffers):
+            for name, tensor in list(table.items()):
+                if tensor is not None:
+                    table[name] = change(tensor)  # type: ignore[assignment]
+
+
+def as_kernel(operation: Any) -> bool:
+    """Whether this is an operation as the dispatcher knows it, not a function that a user calls."""
+    return isinstance(operation, torch._ops.OpOverload)
+
+
+def written_arguments(operation: Any) -> list[str]:
+    return [a.name for a in operation._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
 
 
 def become_worker(number: int, count: int, seed: int, dataset: Any) -> None:
@@ -36,7 +80,3 @@ def named_arguments(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     schema = operation._schema.arguments
     defaults = {argument.name: argument.default_value for argument in schema if argument.has_default_value()}
     return defaults | dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
-
-
-def storage_id(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)

@@ -136,8 +136,9 @@ class Batches:
         split, plan = self.split, self.split.plan
         if split.is_stream:
             stop = min(split.records.failed, default=plan.length)
-            for self._passing in self._replay(None, stop, plan.batch_size, deadline):
-                yield [index for index in self._passing if index not in split.excluded]
+            for passing in self._replay(None, stop, plan.batch_size, deadline):
+                self._passing = passing
+                yield [index for index in passing if index not in split.excluded]
         elif plan.order == "shuffled":
             order, pending = SpreadOrder(plan.length or 0, seed + 1), []
             while (indices := order.take(4096)) and not deadline.passed:

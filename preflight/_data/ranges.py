@@ -87,7 +87,8 @@ class _Field:
 
     def problems(self, is_main: bool) -> Iterator[OddRange]:
         low, high, constant = self._low, self._high, self._column.constant()
-        if is_main and self._size >= 4 and constant.mean() > 0.98:
+        # Beside its infinities an additive mask holds one value.
+        if is_main and self._size >= 4 and (constant & (self._column.nonfinite == 0)).mean() > 0.98:
             yield self._whole("constant")
         if self._size < _LEAST_SIZE:
             return

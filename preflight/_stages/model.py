@@ -16,6 +16,7 @@ from preflight._stages.sweep import sweep
 from preflight._step.parameters import find_untrained
 from preflight._step.state import Snapshot
 from preflight._step.stepper import Stepper
+from preflight._torch import is_compiled
 from preflight._words import size
 
 _MIXING_COST = 25  # as many samples' steps
@@ -43,7 +44,7 @@ def check_model(job: Job, device: Device, data: list[DataChecks], budget: Deadli
         swept_all = sweep(checks, budget.share(0.3 if checks is not opened[0] else 1))
         if checks.split.name == "train":
             _check_parameters(checks, swept_all, journal)
-    if any(hasattr(module, "_orig_mod") for module in stepper.names):
+    if any(map(is_compiled, stepper.names)):
         journal.skip("torch.compile", "the model ran eagerly, so a failure of the compiler itself would not show")
     return opened[0].step_s if opened and opened[0].split.name == "train" else None
 

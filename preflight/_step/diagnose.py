@@ -68,7 +68,10 @@ def diagnose(failure: StepFailure, trace: Trace, batch: Any) -> Diagnosis:
 def _fatal_call(trace: Trace, failure: StepFailure) -> Invocation | None:
     """The last call that failed, unless the user's code caught that and failed later for another reason."""
     call = trace.failed_call
-    return call if call and (shortened(call.error)[:30] in failure.text or failure.text[-30:] in call.error) else None
+    if call is None:
+        return None
+    in_script = any(isinstance(module.function, torch.jit.ScriptModule) for module in trace.open_modules)
+    return call if in_script or shortened(call.error)[:30] in failure.text or failure.text[-30:] in call.error else None
 
 
 def _explain_nonfinite(result: Diagnosis, trace: Trace, batch: Any) -> None:

@@ -18,7 +18,7 @@ from preflight._data.fields import children, rebuilt, tensors
 from preflight._seeds import seed_globals
 from preflight._step.provenance import tensors_in
 from preflight._step.stepper import Stepper
-from preflight._torch import BatchNorm, LossModule, TorchDispatchMode, operation_name
+from preflight._torch import BatchNorm, LossModule, TorchDispatchMode, eagerly, operation_name
 
 SIZES = (6, 4)
 _REPLACEMENTS = {0: [0, 1, 1, 1, 1, 1], 5: [4, 4, 4, 4, 4, 5]}  # in order, for batches that are sorted by length
@@ -100,7 +100,9 @@ class _Probe:
         ):
             probes.append(("row", _PERMUTATION, list(range(SIZES[0]))))  # noise is drawn by row, and rightly so
         for depends_on, rows, compared in probes:
-            changed = self._forward(_take(self._inputs, self._small_inputs, rows))
+            with self._stepper.device.active():
+                inputs = _take(self._inputs, self._small_inputs, rows)
+            changed = self._forward(inputs)
             if _differs(plain[-1].output, changed[-1].output, small[-1].output, rows, compared):
                 calls = zip(plain, changed, small, strict=True) if len(plain) == len(changed) else ()
                 first = (a.module for a, b, c in calls if _differs(a.output, b.output, c.output, rows, compared))
@@ -125,9 +127,9 @@ class _Probe:
         seed_globals(seed)
         stepper.device.seed(seed)
         try:
-            with stepper.device.active(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                with register_module_forward_hook(note), watch or contextlib.nullcontext():
-                    args, kwargs = _copied(inputs)
+            with stepper.device.active(), torch.no_grad(), eagerly(), register_module_forward_hook(note):
+                args, kwargs = _copied(inputs)
+                with watch or contextlib.nullcontext():
                     self._module(*args, **kwargs)
         except Exception:
             raise _CannotTell from None

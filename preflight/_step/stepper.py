@@ -21,7 +21,7 @@ from preflight._seeds import seed_globals
 from preflight._step.operations import IndexGuard
 from preflight._step.state import Snapshot
 from preflight._step.wiring import WiredStep, apply_loss, loss_in
-from preflight._torch import LossModule
+from preflight._torch import LossModule, eagerly
 from preflight._watchdog import Overdue, alarm
 
 Watch = Callable[[Any], contextlib.AbstractContextManager[Any]]  # entered around a step, with its batch
@@ -113,7 +113,7 @@ class Stepper:
         self.set_mode(split)
         seed_globals(seed)
         self.device.seed(seed)
-        with self.device.active(), torch.set_grad_enabled(training), torch.compiler.set_stance("force_eager"):
+        with self.device.active(), torch.set_grad_enabled(training), eagerly():
             batch = job.move_batch(batch, self.device)
             with watch(batch) if watch else IndexGuard() if self.device.needs_guard else contextlib.nullcontext():
                 with self.device.autocast(job.settings.precision):
