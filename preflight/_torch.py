@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -38,7 +39,8 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 def default_device() -> torch.device | None:
     """That of the innermost `with torch.device(...)`."""
-    return _device.CURRENT_DEVICE
+    modes = reversed(torch.overrides._get_current_function_mode_stack())
+    return next((mode.device for mode in modes if isinstance(mode, _device.DeviceContext)), None)
 
 
 def replace_tensors(module: torch.nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
@@ -48,6 +50,16 @@ def replace_tensors(module: torch.nn.Module, change: Callable[[torch.Tensor], to
             for name, tensor in list(table.items()):
                 if tensor is not None:
                     table[name] = change(tensor)  # type: ignore[assignment]
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def start_fake_group(rank: int, size: int) -> None:
+    """A process group that knows its rank and size, and whose collectives do nothing."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # this registers the backend
+    torch.distributed.init_process_group("fake", rank=rank, world_size=size, store=torch.distributed.HashStore())
 
 
 def as_kernel(operation: Any) -> bool:
@@ -65,7 +77,7 @@ def become_worker(number: int, count: int, seed: int, dataset: Any) -> None:
 
 
 def take_persistent_workers(loader: DataLoader) -> object:
-    """Make a forked copy of a loader start its own workers. Keep the result alive: its finalizer stops the original's."""
+    """Make a forked copy of a loader start its own workers. Keep the result: its finalizer stops the original's."""
     iterator, loader._iterator = loader._iterator, None
     return iterator
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,6 +18,7 @@ HALF_DTYPES = {"bf16-mixed": torch.bfloat16, "fp16-mixed": torch.float16}
 
 class Device:
     simulated = False
+    usable = True  # False where the GPU that was asked for cannot be had: then no step is run
     needs_guard = False  # an index out of range must be caught before its kernel runs
 
     def __init__(self, name: str = "cpu") -> None:
@@ -30,8 +33,9 @@ class Device:
         """Around preflight's own arithmetic inside `active`."""
         return contextlib.nullcontext()
 
-    def building(self) -> AbstractContextManager[Any]:
-        return self.active()
+    def lenient(self) -> AbstractContextManager[Any]:
+        """Inside, `active` still lets code name the GPU, but keeps no account of where each tensor is."""
+        return contextlib.nullcontext()
 
     def place(self, module: torch.nn.Module) -> None:
         module.to(self.name)
@@ -51,12 +55,35 @@ class Device:
     def seed(self, seed: int) -> None:
         """Seed the device's own generator, if it has one."""
 
-    def synchronize(self) -> None:
-        """Wait for the device, before the clock is read."""
+    def timed(self, work: Callable[[], object]) -> float:
+        """The seconds that the work takes on the device."""
+        started = time.perf_counter()
+        work()
+        return time.perf_counter() - started
+
+    def peak(self, work: Callable[[], object]) -> int | None:
+        """The most bytes that the device holds during the work, where that can be measured."""
+        return None
+
+    def capacity(self) -> int | None:
+        """The bytes that tensors can take on the device, where that can be measured."""
+        return None
+
+    def touches(self, work: Callable[[], object]) -> bool:
+        """Whether the work uses the GPU. Only for a forked process."""
+        return False
 
     def is_refusal(self, failure: Failure) -> bool:
         """Whether the step failed for something that the CPU would have allowed."""
         return False
 
-    def refusal_details(self) -> dict[str, Any]:
+    def refusal_details(self, model: torch.nn.Module) -> dict[str, Any]:
         return {}
+
+    def is_beyond(self, failure: Failure) -> bool:
+        """Whether the code needed something that a simulated GPU cannot give, so that the failure is not its fault."""
+        return False
+
+    def stand_down(self) -> bool:
+        """Stay lenient from now on. Returns whether that changes anything."""
+        return False

@@ -1,0 +1,124 @@
+"""Will the step fit on the GPU? Measured where there is one, and otherwise estimated."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from typing import Any
+
+import numpy as np
+
+from preflight._budget import Deadline
+from preflight._data.batches import Batches, Unclear
+from preflight._failure import Failure
+from preflight._gpu.device import Device
+from preflight._gpu.estimate import Estimator
+from preflight._gpu.weightless import is_weightless
+from preflight._job import Job
+from preflight._journal import Activity, Journal
+from preflight._rules import resources
+from preflight._search.witnesses import typical_samples
+from preflight._step.stepper import Stepper
+
+_LARGEST_BATCH = 2**24
+# What a GPU spends beyond the tensors: the context, and a share for workspaces and fragmentation.
+_CONTEXT_BYTES, _MARGIN = 600 * 2**20, 1.1
+
+
+def estimate_memory(job: Job, device: Device, optimizer: Any, data: list[Batches], journal: Journal) -> None:
+    by_split = {batches.split.name: batches for batches in data}
+    batch_of = functools.cache(lambda split, size: _largest_batch(by_split[split], size))
+    estimator = Estimator(job, device, optimizer, lambda *key: batch_of(*key).batch, is_weightless(job.model))
+    stated, precision = job.settings.machine.gpu_memory_gib, job.settings.precision
+    sizes = {name: len(_largest_samples(batches)) for name, batches in by_split.items()}
+    try:
+        with journal.doing(Activity("device-memory", "estimating the step's memory")):
+            peaks = {name: estimator.footprint(name, size, precision) for name, size in sizes.items()}
+            split = max(peaks, key=lambda name: peaks[name].peak)
+            peak, size = peaks[split].peak, sizes[split]
+            journal.record("memory", peak_bytes=peak, measured=False, max_batch_size=None, parts=peaks[split].parts)
+            if stated is None:
+                return
+            capacity = stated * 2**30
+            room, verdict = _room(capacity), _verdict(peak, capacity)
+            journal.record("memory", verdict=verdict)
+            journal.finding(resources.gpu_memory(split, verdict, peak, capacity, size), "device-memory")
+            curve = estimator.curve(split, size, precision, peaks[split])
+            most = bisect.bisect_right(range(1, _LARGEST_BATCH), room, key=lambda count: curve.at(count).peak)
+            bf16 = estimator.footprint(split, size, "bf16-mixed").peak if precision == "fp32" else None
+    except Exception as error:
+        why = "no batch could be formed" if isinstance(error, Unclear) else Failure.caught(error)
+        journal.skip("device-memory", f"the step's memory could not be estimated: {why}")
+        return
+    journal.record("memory", max_batch_size=most, bf16_peak_bytes=bf16)
+    advice = resources.gpu_memory(split, verdict, peak, capacity, size, most, bf16 if bf16 and bf16 <= room else None)
+    journal.finding(advice, "device-memory")
+
+
+def measure_memory(stepper: Stepper, data: list[Batches], update: bool, journal: Journal) -> None:
+    """With `update` the optimizer steps, and the caller undoes that."""
+    measured = []
+    for batches in data:
+        size = len(_largest_samples(batches))
+        if (peak := _peak(stepper, batches, update, size)) is None:
+            fitting = _largest_that_fits(stepper, batches, update, size)
+            journal.record("memory", peak_bytes=None, measured=True, max_batch_size=fitting, verdict="does not fit")
+            journal.finding(resources.out_of_memory(batches.split.name, size, fitting, stepper.device.name))
+            return
+        measured.append((peak, size, batches))
+    peak, size, batches = max(measured, key=lambda each: each[0])
+    stated = stepper.job.settings.machine.gpu_memory_gib
+    room = _room(stated * 2**30) if stated else max(peak, (stepper.device.capacity() or 0) / _MARGIN)
+    half = _peak(stepper, batches, update, size // 2) if size > 3 else None
+    most = max(0, size + int((room - peak) * (size - size // 2) // (peak - half))) if half and peak > half else None
+    verdict = _verdict(peak, stated * 2**30) if stated else "fits"
+    journal.record("memory", peak_bytes=peak, measured=True, max_batch_size=most, verdict=verdict)
+    if stated:
+        journal.finding(resources.gpu_memory(batches.split.name, verdict, peak, stated * 2**30, size, most))
+
+
+def _room(capacity: float) -> float:
+    return (capacity - min(_CONTEXT_BYTES, capacity / 10)) / _MARGIN
+
+
+def _verdict(peak: int, capacity: float) -> str:
+    return "fits" if peak <= _room(capacity) else "does not fit" if peak > capacity else "too close to call"
+
+
+def _largest_that_fits(stepper: Stepper, batches: Batches, update: bool, size: int) -> int:
+    return bisect.bisect_left(range(1, size), True, key=lambda count: _peak(stepper, batches, update, count) is None)
+
+
+def _peak(stepper: Stepper, batches: Batches, update: bool, size: int) -> int | None:
+    """None if it runs out of memory. Any other failure is the other stages' business."""
+    formed, failures = _largest_batch(batches, size), []
+
+    def two_steps() -> None:
+        for _ in range(2 if formed.packed else 0):
+            failures.append(stepper.run(batches.split.name, formed.batch, 0, update))
+
+    peak = stepper.device.peak(two_steps)
+    stepper.reset()
+    return None if any(failure and failure.what == "OutOfMemoryError" for failure in failures) else peak
+
+
+def _largest_batch(batches: Batches, size: int) -> Any:
+    return batches.form(np.resize(_largest_samples(batches), size).tolist(), 0)
+
+
+def _largest_samples(batches: Batches) -> list[int]:
+    """A batch that can occur and is padded furthest: the longest sample along each axis, among ordinary ones."""
+    split, plan, longest = batches.split, batches.split.plan, []
+    for _, column in split.records.all_columns():
+        usable = column.rows(~np.isin(column.indices, list(split.excluded)) & plan.reaches(column.indices))
+        if usable.count and usable.shape_varies:
+            longest += usable.indices[[usable.sizes().argmax(), *usable.dims.argmax(axis=0)]].tolist()
+    batches.fetch(longest, Deadline(2.0))
+    longest = batches.at_hand(np.array(list(dict.fromkeys(longest)), np.int64)).tolist()
+    if plan.order == "drawn" and (real := plan.batch_of(longest[0] if longest else int(plan.flat[0]))):
+        return [index for index in real if index not in split.excluded]
+    return (
+        np.resize([*longest, *typical_samples(batches)[: plan.batch_size].tolist()], plan.batch_size)
+        .astype(int)
+        .tolist()
+    )
