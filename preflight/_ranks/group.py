@@ -1,0 +1,131 @@
+"""The ranks that check together.
+
+They talk through torch.distributed's key-value store, never through collectives. So any backend will do, no rank can
+be left in a collective that the others do not enter, and one that dies is noticed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import pickle
+import signal
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from preflight._torch import default_store
+
+_PART_BYTES = 2**22  # the store refuses a much larger value
+_BEAT_S, _SILENCE_S = 0.5, 15.0
+_calls = itertools.count()
+
+
+class RankLost(Exception):
+    """Its argument says which, and how that showed."""
+
+
+class Group:
+    """By default, one process on its own."""
+
+    def __init__(self, store: Any = None, rank: int = 0, size: int = 1) -> None:
+        self._store, self.rank, self.size = store, rank, size
+        self.has_own_data = False  # the ranks' datasets differ, so each checks its own
+
+    def exchange(self, name: str, value: Any, everyone: bool = True, last: bool = False) -> list[Any]:
+        """Each rank's value, or None for one that has gone on to its `last`. For rank 0 alone unless `everyone`."""
+        if self.size == 1:
+            return [value]
+        with self._talking():
+            if everyone or self.rank:
+                self._put(f"{name}/{self.rank}", pickle.dumps(value, protocol=5))
+            if last:
+                self._store.set(f"gone/{self.rank}", "")
+            ranks = range(self.size) if everyone or not self.rank else ()
+            return [value if rank == self.rank else self._get(name, rank, last, not everyone) for rank in ranks]
+
+    def leave(self) -> None:
+        """Rank 0 may be the store's host, so it waits until the others have read everything."""
+        with contextlib.suppress(RankLost):
+            self.exchange("left", None, everyone=False, last=True)
+
+    def _put(self, key: str, data: bytes) -> None:
+        starts = range(0, len(data), _PART_BYTES)
+        for number, start in enumerate(starts):
+            self._store.set(f"{key}/{number}", data[start : start + _PART_BYTES])
+        self._store.set(key, str(len(starts)))
+
+    def _get(self, name: str, rank: int, last: bool, delete: bool) -> Any:
+        key, beats, heard_at, pause = f"{name}/{rank}", -1, time.monotonic(), 0.001
+        while not self._store.check([key]):
+            if not last and self._store.check([f"gone/{rank}"]) and not self._store.check([key]):
+                return None
+            if (now := self._store.add(f"beats/{rank}", 0)) != beats:
+                beats, heard_at = now, time.monotonic()
+            elif time.monotonic() - heard_at > _SILENCE_S:
+                raise RankLost(f"Rank {rank} has given no sign of life for {_SILENCE_S:.0f} s.")
+            time.sleep(pause := min(2 * pause, 0.05))
+        parts = [f"{key}/{number}" for number in range(int(self._store.get(key)))]
+        data = b"".join(map(self._store.get, parts))
+        for part in parts if delete else ():
+            self._store.delete_key(part)
+        return pickle.loads(data)
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except dist.DistError as error:
+            raise RankLost("The process that holds the ranks' store, rank 0 or its launcher, has gone.") from error
+
+
+def world_size() -> int:
+    return (
+        dist.get_world_size() if dist.is_available() and dist.is_initialized() and dist.get_backend() != "fake" else 1
+    )
+
+
+@contextlib.contextmanager
+def joined(patience_s: float) -> Iterator[Group]:
+    """The default process group's ranks if all come in time: a script may check on one rank only."""
+    if (size := world_size()) == 1:
+        yield Group()
+        return
+    store = dist.PrefixStore(f"preflight/{next(_calls)}", default_store())
+    if not _all_arrive(store, size, patience_s):
+        yield Group()
+        return
+    rank = dist.get_rank()
+    # A process, because a thread would fall silent while C code holds the interpreter's lock.
+    heart = multiprocessing.get_context("fork").Process(target=_beat, args=(store.clone(), rank, os.getpid()))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
+        heart.start()
+    try:
+        yield Group(store, rank, size)
+    finally:
+        heart.kill()
+        heart.join()
+
+
+def _beat(store: Any, rank: int, parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with contextlib.suppress(dist.DistError):
+        while os.getppid() == parent:
+            store.add(f"beats/{rank}", 1)
+            time.sleep(_BEAT_S)
+    os._exit(0)
+
+
+def _all_arrive(store: Any, size: int, patience_s: float) -> bool:
+    """The first to write the outcome decides it for all."""
+    until = time.monotonic() + patience_s
+    is_last = store.add("arrived", 1) == size
+    while not is_last and not store.check(["outcome"]) and time.monotonic() < until:
+        time.sleep(0.01)
+    return bool(store.compare_set("outcome", "", "together" if is_last else "alone") == b"together")
