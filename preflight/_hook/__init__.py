@@ -1,0 +1,1 @@
+"""The checks on a script's live objects, in its own process."""

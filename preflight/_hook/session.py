@@ -1,0 +1,95 @@
+"""One call of the hook: run the stages here, print the report, and raise on no-go."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from preflight._errors import ConfigError, PreflightError
+from preflight._frameworks import lightning
+from preflight._gpu.choose import choose_device
+from preflight._gpu.device import Device
+from preflight._hook.arguments import device_of
+from preflight._hook.loaders import one_shot_part
+from preflight._hook.traceless import objects_restored, process_restored
+from preflight._job import Job
+from preflight._journal import Journal
+from preflight._ranks.group import joined, world_size
+from preflight._ranks.solo import is_sharded
+from preflight._ranks.verdict import together
+from preflight._report import terminal
+from preflight._report.ledger import Ledger
+from preflight._report.progress import showing_progress
+from preflight._report.report import Report
+from preflight._runner import run_stages
+
+Stages = Callable[[Job, Device, Journal], None]
+Around = Callable[[Journal], contextlib.AbstractContextManager[Any]]
+
+
+def check_here(
+    job: Job,
+    raise_on_error: bool,
+    stages: Stages = run_stages,
+    around: Around | None = None,
+    others: Sequence[Any] = (),
+) -> Report:
+    """`around` is a framework's own preparation, and `others` are its objects that a step may change."""
+    checks = job.settings.checks
+    ledger = Ledger(checks)
+    try:
+        with process_restored(), joined(checks.hang_s) as job.group, contextlib.ExitStack() as stack:
+            ledger = Ledger(checks, stack.enter_context(showing_progress()) if job.group.rank == 0 else None)
+            work = functools.partial(_work, job, stages, around, list(others))
+            together(job.group, checks, Journal(ledger.take), work)
+    except ConfigError:
+        raise
+    except KeyboardInterrupt:
+        ledger.stop("interrupted")
+        terminal.show(ledger.report())
+        raise
+    except Exception:
+        ledger.failed(traceback.format_exc())
+    report = ledger.report()
+    if ledger.rank == 0:
+        terminal.show(report)
+        sys.stdout.flush()
+    if ledger.own_failure:
+        warn_of_own_failure(ledger.own_failure)
+    if raise_on_error and not report.ok:
+        raise PreflightError(report)
+    return report
+
+
+def warn_of_own_failure(trace: str) -> None:
+    text = f"preflight itself failed, so its report is incomplete:\n{trace}"
+    try:
+        warnings.warn(text, stacklevel=4)
+    except UserWarning:  # warnings are errors in this script, and training must still go on
+        print(text, file=sys.stderr)
+
+
+def _work(job: Job, stages: Stages, around: Around | None, others: list[Any], journal: Journal) -> None:
+    if job.group.size < world_size():
+        journal.skip("rank-uneven", "not every rank called check, so this one checked its data alone")
+    for name, loader in list(job.loaders.items()):
+        if part := one_shot_part(loader):
+            journal.stop(f"{name}: {part} can be read only once, so it was left for training", early=False)
+            del job.loaders[name]
+    device = choose_device(job.settings, journal)
+    if job.model is not None and (not device.usable or is_sharded(job.model)):
+        job.why_no_step = "the model is sharded among the ranks" if device.usable else "there is no usable GPU"
+        job.model, job.loss, job.steps, others, job.make_optimizer = None, None, {}, [], lambda: None
+    moves = device.simulated or device_of(job.model).partition(":")[0] != device.name.partition(":")[0]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(objects_restored(job, job.make_optimizer(), others, moves))
+        if lightning.is_module(job.model):
+            stack.enter_context(lightning.unlogged(job.model))
+        if around:
+            stack.enter_context(around(journal))
+        stages(job, device, journal)

@@ -1,0 +1,93 @@
+"""The folder that training will write to, and the checkpoint that it will write. Nothing is left there."""
+
+from __future__ import annotations
+
+import pickle
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from preflight._data.fields import tensors
+from preflight._failure import Failure
+from preflight._job import Job
+from preflight._journal import Activity, Journal
+from preflight._report.finding import Finding
+from preflight._rules import environment
+from preflight._step.stepper import Stepper
+from preflight._words import size
+
+_MOST_WRITTEN = 2**31
+
+
+def check_output_dir(job: Job, journal: Journal) -> None:
+    if (folder := job.settings.output_dir) is not None:
+        try:
+            tempfile.TemporaryFile(dir=_nearest_existing(folder)).close()
+        except OSError as error:
+            journal.finding(environment.unwritable(folder, error))
+        if job.model is None:
+            journal.skip("checkpoint", job.why_no_step)
+
+
+def check_checkpoint(stepper: Stepper, can_undo: bool, journal: Journal) -> None:
+    """`can_undo`: the caller holds a copy of the state that loading overwrites."""
+    if (folder := stepper.job.settings.output_dir) is None:
+        return
+    parts = {"model": stepper.job.model, "optimizer": stepper.optimizer}
+    parts = {name: part for name, part in parts.items() if hasattr(part, "load_state_dict")}
+    try:
+        place = _nearest_existing(folder)
+        needed, free = sum(map(_state_bytes, parts.values())), shutil.disk_usage(place).free
+        if needed > free:
+            journal.finding(environment.no_room(folder, needed, free))
+        elif not can_undo or needed > _MOST_WRITTEN and not stepper.job.settings.full:
+            journal.skip("checkpoint", f"there is room for it, but its {size(needed)} were not written and read back")
+        else:
+            with journal.doing(Activity("environment", "saving and loading a checkpoint")):
+                for name, part in parts.items():
+                    with tempfile.TemporaryFile(dir=place) as file, stepper.device.active():
+                        journal.finding(_round_trip(name, part, file))
+    except OSError:
+        journal.skip("checkpoint", "output_dir cannot be written")
+
+
+def _nearest_existing(folder: str) -> Path:
+    """Training will make the rest of the path."""
+    path = Path(folder).expanduser().absolute()
+    return next(place for place in (path, *path.parents) if place.is_symlink() or place.exists())
+
+
+def _state_bytes(part: Any) -> int:
+    try:
+        held = {t.data_ptr(): t.nbytes for _, t in tensors(part.state_dict()) if t.layout == torch.strided}
+    except Exception:  # saving will report it
+        return 0
+    return sum(held.values())
+
+
+def _round_trip(name: str, part: Any, file: Any) -> Finding | None:
+    action, doubt = "saved", None
+    try:
+        torch.save(part.state_dict(), file)
+        action = "loaded"
+        try:
+            state = _read(file, weights_only=True)
+        except pickle.UnpicklingError:
+            state, doubt = _read(file, weights_only=False), environment.needs_full_unpickling(name)
+        part.load_state_dict(state)
+        saved = dict(tensors(_read(file, weights_only=False))) if name == "model" else {}
+        for key, tensor in tensors(part.state_dict()):
+            comparable = key in saved and tensor.layout == torch.strided and not tensor.is_quantized
+            if comparable and not torch.equal(tensor.cpu().nan_to_num(), saved[key].nan_to_num()):
+                return environment.changed_by_loading(key)
+    except Exception as error:
+        return environment.broken_checkpoint(name, action, Failure.caught(error))
+    return doubt
+
+
+def _read(file: Any, weights_only: bool) -> Any:
+    file.seek(0)
+    return torch.load(file, "cpu", weights_only=weights_only)

@@ -1,0 +1,34 @@
+"""`Trainer(callbacks=[PreflightCallback()])`"""
+
+from __future__ import annotations
+
+import sys as _sys
+import typing as _typing
+
+import preflight as _preflight
+from preflight._frameworks import callback as _callback
+from preflight._frameworks import lightning_trainer as _trainer
+
+# A Trainer takes only its own package's callbacks.
+if "pytorch_lightning" in _sys.modules and "lightning.pytorch" not in _sys.modules:
+    from pytorch_lightning import Callback as _Callback
+else:
+    from lightning.pytorch import Callback as _Callback  # type: ignore[no-redef]
+
+__all__ = ["PreflightCallback"]
+
+
+class PreflightCallback(_Callback):
+    """Checks the Trainer's loaders, steps, optimizers and precision before its first training step.
+
+    `options` are those of `preflight.check`. The result is kept in `report`.
+    """
+
+    def __init__(self, *, raise_on_error: bool = True, **options: _typing.Any) -> None:
+        self.report: _preflight.Report | None = None
+        self._raise_on_error, self._options = raise_on_error, options
+
+    def on_train_start(self, trainer: _typing.Any, pl_module: _typing.Any) -> None:
+        self.report = _callback.report_of(lambda: _trainer.check_trainer(trainer, pl_module, self._options))
+        if self._raise_on_error and not self.report.ok:
+            raise _preflight.PreflightError(self.report)
