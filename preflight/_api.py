@@ -1,16 +1,19 @@
-"""The functions that callers use. Each imports what it needs when it is called, so that `import preflight` is instant."""
+"""The functions that callers use. Each imports what it needs when called, so that `import preflight` is instant."""
 
 from __future__ import annotations
 
+import functools
 import os
 import signal
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from preflight._errors import ConfigError
+from preflight._hook.switch import is_turned_off, turned_off_report
 from preflight._report.report import Report
+from preflight._settings import BenchOptions
 
 
 def run(
@@ -39,3 +42,52 @@ def run(
     if outcome.own_failure:
         warnings.warn(f"preflight itself failed, so its report is incomplete:\n{outcome.own_failure}", stacklevel=2)
     return outcome.report
+
+
+def check(
+    model: Any,
+    loader: Any,
+    *,
+    loss: Any = None,
+    optimizer: Any = None,
+    step: Callable[[Any, Any], Any] | None = None,
+    inputs: Any = None,
+    targets: Any = None,
+    val_loader: Any = None,
+    val_step: Callable[[Any, Any], Any] | None = None,
+    device: Any = None,
+    precision: str = "fp32",
+    output_dir: str | os.PathLike[str] | None = None,
+    raise_on_error: bool = True,
+    **checks: Any,
+) -> Report:
+    """Check a script's own objects, print the report, and leave them as they were. `model` may be None.
+
+    The arguments mean what the config's keys do; `checks` takes the keys of that section, `seed` and `machine`.
+    Raises PreflightError on no-go, unless `raise_on_error` is false. PREFLIGHT=0 in the environment turns it off.
+    """
+    if is_turned_off():
+        return turned_off_report()
+    from preflight._hook.arguments import job_of
+    from preflight._hook.session import check_here
+
+    given = {"loss": loss, "optimizer": optimizer, "step": step, "inputs": inputs, "targets": targets}
+    given |= {"val_loader": val_loader, "val_step": val_step, "device": device, "precision": precision}
+    return check_here(job_of(model, loader, given | {"output_dir": output_dir} | checks), raise_on_error)
+
+
+def bench(
+    loader: Any, *, model: Any = None, tune: bool = False, min_samples_per_s: float | None = None, **options: Any
+) -> Report:
+    """Time a loader, print the report, and leave it as it was. With `model`, time a step beside it.
+
+    `options` are those of `check`. Under `min_samples_per_s` the report is not `ok`; nothing is raised.
+    """
+    from preflight._hook.arguments import job_of
+    from preflight._hook.session import check_here
+    from preflight._throughput.bench import run_bench
+
+    if min_samples_per_s is not None and not (isinstance(min_samples_per_s, int | float) and min_samples_per_s >= 0):
+        raise ConfigError(f"min_samples_per_s must be a number, 0 or more; got {min_samples_per_s!r}")
+    stages = functools.partial(run_bench, options=BenchOptions(tune, min_samples_per_s))
+    return check_here(job_of(model, loader, options), False, stages)

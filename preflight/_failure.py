@@ -49,20 +49,22 @@ class Failure:
         )
         # The last line of format_exception_only survives an exception whose __str__ is itself broken.
         text = "".join(traceback.format_exception_only(type(error), error)).partition(": ")[2]
-        if text.startswith("The following operation failed in the TorchScript") or text.startswith("Caught "):
-            text = text.strip().splitlines()[-1].removeprefix(f"{type(error).__name__}: ")
+        if text.startswith(("The following operation failed in the TorchScript", "Caught ")):
+            text = text.strip().splitlines()[-1].removeprefix(f"{type(error).__name__}:")
         how = "crash" if isinstance(error, SystemExit) else "error"
         name = type(error).__name__
         name = f"{type(error).__module__}.{name}" if name.islower() else name
         return cls(how, name, shortened(text), _trimmed(frames))
 
     @classmethod
-    def dumped(cls, how: str, what: str, dump: str) -> Failure:
-        """From faulthandler's output, which lists the innermost frame first."""
+    def dumped(cls, how: str, what: str, dump: str, folder: str = "") -> Failure:
+        """From faulthandler's output, which lists the innermost frame first. `folder` is where that process ran."""
         lines = _DUMPED_FRAME.findall(dump.rpartition("most recent call first")[2])
         frames = [Frame(_unescaped(file), int(line), name) for file, line, name in reversed(lines)]
         ours = [number for number, frame in enumerate(frames) if _is_ours(frame.file)]
-        return cls(how, what, frames=_trimmed(frames[ours[-1] :] if ours else frames))
+        kept = _trimmed(frames[ours[-1] :] if ours else frames)
+        inside = os.path.join(folder, "")
+        return cls(how, what, frames=tuple(frame._replace(file=frame.file.removeprefix(inside)) for frame in kept))
 
     @property
     def origin(self) -> tuple[object, ...]:

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from preflight._gpu.device import Device
+from preflight._ranks.group import Group
 from preflight._settings import Settings
 
 Step = Callable[[Any, Any], Any]
@@ -28,8 +29,18 @@ class Job:
     input_fields: list[str] | None = None
     # The objects are the caller's, who goes on to train them, and this process cannot be thrown away.
     borrowed: bool = False
+    why_no_step: str = "no model"
+    tolerates_unused: bool = False  # DDP was told to find unused parameters
+    group: Group = field(default_factory=Group)
+    # Who gives each rank its part of the data: "user", "framework", or "unsaid" where a config names no sampler.
+    divided_by: str = "user"
+    rebuild_loader: Callable[[], DataLoader | None] | None = None  # for playing another rank; it can be pickled
+
+    @property
+    def modules(self) -> list[torch.nn.Module]:
+        return [part for part in (self.model, self.loss) if isinstance(part, torch.nn.Module)]
 
     @property
     def ranks(self) -> int:
         """How many processes will train."""
-        return self.settings.machine.world_size or 1
+        return self.settings.machine.world_size or self.group.size

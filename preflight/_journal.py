@@ -63,6 +63,17 @@ class Journal:
         """preflight itself has failed."""
         self._sink(("failed", (trace,)))
 
+    def stop(self, reason: str, early: bool = True) -> None:
+        """The report will be incomplete. `early`: some stages did not run."""
+        self._sink(("stop", (reason, early)))
+
+    def settle(self, report: Any, own_failure: str | None, rank: int) -> None:
+        """The ranks have agreed on this report, and nothing changes it any more."""
+        self._sink(("settle", (report, own_failure, rank)))
+
+    def send(self, entry: Entry) -> None:
+        self._sink(entry)
+
     def still_doing(self) -> None:
         """The activity has made progress, so its time limit starts anew."""
         self._sink(("doing", (self._activities[-1],)))

@@ -7,7 +7,6 @@ import math
 
 from preflight._budget import Deadline
 from preflight._data.leaks import find_leak
-from preflight._data.split import Split
 from preflight._gpu.device import Device
 from preflight._job import Job
 from preflight._journal import Journal
@@ -16,24 +15,32 @@ from preflight._stages import reading
 from preflight._stages.data import DataChecks
 from preflight._stages.loader import check_loader, compare_with_step
 from preflight._stages.model import check_model, check_without_model
+from preflight._stages.output import check_output_dir
+from preflight._stages.pictures import record_pictures
 from preflight._stages.profile import record_profile
+from preflight._stages.ranks import compare_ranks
 
 
 def run_stages(job: Job, device: Device, journal: Journal) -> None:
     budget = Deadline(math.inf if job.settings.full else job.settings.checks.budget_s)
     will_step = job.model is not None
+    check_output_dir(job, journal)
     with contextlib.ExitStack() as stack:
-        splits = [Split(name, loader, job.settings, journal) for name, loader in job.loaders.items()]
-        splits = [stack.enter_context(split) for split in splits if reading.plan(split, budget.share(0.05))]
+        splits = [reading.open_split(name, job, device, journal, stack) for name in job.loaders]
+        splits = [split for split in splits if reading.plan(split, budget.share(0.05))]
+        shared = compare_ranks(job, splits, budget.share(0.2, at_least=1), journal)
 
         scanning, scans = budget.share(0.5 if will_step else 0.8), []
         for split in splits:
             share = scanning.share(1 if split is splits[-1] else 0.8, at_least=0.5)
-            scans.append(reading.scan(split, share, digests=len(splits) > 1, disposable=not job.borrowed))
+            scans.append(reading.scan(split, job, device, share, split.name in shared))
             journal.record("timings", scan_s=round(sum(scan.seconds for scan in scans), 3))
             record_profile(scans[-1], journal)
+        if job.group.rank and not job.group.has_own_data:
+            return  # rank 0 has this rank's records, and goes on for all
 
-        data = [DataChecks(split, budget) for split in splits if split.records.described]
+        scans = [scan for scan in scans if scan.split.records.described]
+        data = [DataChecks(scan.split, budget) for scan in scans]
         for checks in data:
             checks.check_workers(budget.share(0.1, at_least=1))
             checks.check_collation(will_step, budget.share(0.3, at_least=2))
@@ -43,14 +50,16 @@ def run_stages(job: Job, device: Device, journal: Journal) -> None:
         elif leak := find_leak(splits[0], splits[1], budget.share(0.1, at_least=1, at_most=10)):
             splits[1].report(values.leaking(leak, splits[1]))
 
+        step_s = None
         if will_step and data:
             step_s = check_model(job, device, data, budget.less(2.0 * len(data), at_most=0.2), journal)
         else:
-            step_s = None
-            journal.skip("step", "no sample could be read" if will_step else "no model")
+            journal.skip("step", "no sample could be read" if will_step else job.why_no_step)
             for checks in data:
                 check_without_model(checks, budget)
 
-        for checks, scan in zip(data, [scan for scan in scans if scan.split.records.described], strict=True):
-            if (iteration := check_loader(scan, budget.share(0.5, at_least=0.3))) and checks.split.name == "train":
+        for scan, checks in zip(scans, data, strict=True):
+            iteration = check_loader(scan, device, budget.share(0.5, at_least=0.3))
+            if iteration and scan.split.name == "train":
                 compare_with_step(iteration, step_s, device, journal)
+            record_pictures(checks.batches, journal)

@@ -41,3 +41,9 @@ class Settings:
     machine: Machine = field(default_factory=Machine)
     checks: Checks = field(default_factory=Checks)
     full: bool = False
+
+
+@dataclass(frozen=True)
+class BenchOptions:
+    tune: bool = False
+    min_samples_per_s: float | None = None

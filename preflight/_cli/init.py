@@ -11,17 +11,25 @@ from preflight._words import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--images", metavar="DIR", type=Path, required=True, help="a folder of images")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("file", metavar="FILE.py", type=Path, nargs="?", help="it is read, not run")
+    source.add_argument("--images", metavar="DIR", type=Path, help="a folder of images")
     parser.add_argument(
         "-o", "--output", metavar="FILE", type=Path, default=Path("preflight.yaml"), help="default: preflight.yaml"
     )
 
 
 def carry_out(options: argparse.Namespace) -> int:
-    from preflight._config.starter import for_images
+    from preflight._config.discover import discover
+    from preflight._config.starter import for_file, for_images
 
     output: Path = options.output.expanduser()
-    text = for_images(options.images.expanduser(), output.absolute().parent)
+    line = None
+    if options.images:
+        text = for_images(options.images.expanduser(), output.absolute().parent)
+    else:
+        discovery = discover(options.file.expanduser())
+        text, line = for_file(options.file.expanduser(), output.absolute().parent, discovery), discovery.unguarded_line
     try:
         with output.open("x", encoding="utf-8") as file:
             file.write(text)
@@ -29,5 +37,11 @@ def carry_out(options: argparse.Namespace) -> int:
         raise ConfigError(f"{output} exists, and is left as it is. Choose another name with --output.") from None
     except OSError as error:
         raise ConfigError(f"{output}: cannot write there ({error.strerror})") from None
-    print(printable(f"Wrote {output}. Next: preflight run {shlex.quote(str(output))}"))
+    first = "replace each ??? in it, then" if ": ???" in text else ""
+    print(
+        printable(" ".join(filter(None, [f"Wrote {output}. Next:", first, "preflight run", shlex.quote(str(output))])))
+    )
+    if line:
+        advice = 'put that under `if __name__ == "__main__":`'
+        print(printable(f"A run imports {options.file}, whose own work starts at line {line}: {advice}"))
     return 0

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from preflight._cli import init, rules, run
+from preflight._cli import bench, init, rules, run, show
 from preflight._errors import ConfigError
 from preflight._words import printable
 
@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (run, init, rules):
+    for module in (run, bench, show, init, rules):
         summary = (module.__doc__ or "").partition(": ")[2].rstrip(".")
         command = commands.add_parser(module.__name__.rpartition(".")[2], help=summary, description=summary)
         module.add_arguments(command)

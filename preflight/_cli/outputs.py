@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
+import os
 import sys
 from pathlib import Path
-from typing import Any
 
 from preflight._errors import ConfigError
 from preflight._report.files import require_writable, write_whole
 from preflight._report.report import Report
+from preflight._settings import BenchOptions
 from preflight._words import printable
 
-_FORMATS = {"json": "the report as JSON"}
+_FORMATS = {"json": "the report as JSON", "html": "the report as one page", "junit": "a JUnit test case for each rule"}
 
 
 def add_arguments(parser: argparse.ArgumentParser, *formats: str) -> None:
@@ -24,24 +26,27 @@ def add_arguments(parser: argparse.ArgumentParser, *formats: str) -> None:
     parser.add_argument("--show-output", action="store_true", help="pass what your code prints on to stderr")
 
 
-def carry_out(options: argparse.Namespace, full: bool = False, bench: dict[str, Any] | None = None) -> int:
+def carry_out(options: argparse.Namespace, full: bool = False, bench: BenchOptions | None = None) -> int:
     from preflight._config.load import load
     from preflight._report import terminal
     from preflight._report.progress import showing_progress
     from preflight._supervisor.child import Order
     from preflight._supervisor.supervise import supervise
 
-    files = _files(options)
-    order = Order(load(options.config, options.overrides, full), bench, pictures="html" in files)
-    with showing_progress() as progress:
+    # Under torchrun the files are rank 0's, and their folder may be on its node only.
+    is_first = os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ
+    files = _files(options) if is_first else {}
+    order = Order(load(options.config, options.overrides, full), bench, may_join=bench is None)
+    with showing_progress() if is_first else contextlib.nullcontext() as progress:
         outcome = supervise(order, progress, options.show_output)
     try:
         for name, path in files.items():
-            write_whole(path, _rendered(outcome.report, name))
+            write_whole(path, _rendered(outcome.report, name, options.config))
     except OSError as error:
         raise ConfigError(f"--{name} {path}: cannot write there ({error.strerror})") from None
     finally:
-        terminal.show(outcome.report, config=options.config)
+        if is_first or not outcome.is_shown_elsewhere and not outcome.interrupt:
+            terminal.show(outcome.report, config=options.config)
     if outcome.interrupt:
         return 128 + outcome.interrupt
     if outcome.own_failure:
@@ -60,5 +65,9 @@ def _files(options: argparse.Namespace) -> dict[str, Path]:
     return files
 
 
-def _rendered(report: Report, name: str) -> str:
-    return json.dumps(report.to_dict(), indent=1, allow_nan=False) + "\n"
+def _rendered(report: Report, name: str, config: str) -> str:
+    from preflight._report import html, junit
+
+    if name == "json":
+        return json.dumps(report.to_dict(), indent=1, allow_nan=False) + "\n"
+    return html.page(report, config) if name == "html" else junit.document(report, config)

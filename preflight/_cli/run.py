@@ -8,7 +8,7 @@ from preflight._cli import outputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    outputs.add_arguments(parser, "json")
+    outputs.add_arguments(parser, "json", "html", "junit")
     parser.add_argument("--full", action="store_true", help="lift the time budget: read and step every sample")
 
 

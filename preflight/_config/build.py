@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import os
+import pickle
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -19,8 +20,10 @@ from preflight._config.schema import Config
 from preflight._config.signatures import check_arguments
 from preflight._config.targets import NoSuchTarget, locate
 from preflight._errors import ConfigError
-from preflight._failure import Failure
+from preflight._failure import Failure, is_users
+from preflight._frameworks import lightning
 from preflight._gpu.device import Device
+from preflight._gpu.weightless import build_within_memory
 from preflight._job import Job
 from preflight._journal import Activity, Journal
 from preflight._rules import setup
@@ -49,16 +52,19 @@ class Builder:
         self._built: dict[Call, Any] = {}
         self._failed: set[Call] = set()
 
-    def job(self) -> Job:
+    def job(self, splits: tuple[str, ...] = ("train", "val")) -> Job:
         job = Job(self._config.settings)
         self.import_targets()
-        for split in ("train", "val"):
-            with contextlib.suppress(_Unbuilt):
-                if (loader := self.loader(split)) is not None:
-                    job.loaders[split] = loader
+        job.loaders = {split: loader for split in splits if (loader := self.loader(split)) is not None}
+        options = self._parts["loader"]
+        if isinstance(options, dict) and not options.keys() & {"sampler", "batch_sampler"}:
+            job.divided_by = "unsaid"
+        job.rebuild_loader = functools.partial(_rebuild_loader, pickle.dumps(self._config))
         if "model" in self._parts:
+            job.why_no_step = "the model could not be built" if self._device.usable else "there is no usable GPU"
             with contextlib.suppress(_Unbuilt):
-                self._add_model(job)
+                if self._device.usable:
+                    self._add_model(job)
         return job
 
     def import_targets(self) -> None:
@@ -69,7 +75,7 @@ class Builder:
             if (place := call.target.partition(":")[0]) in broken:
                 continue
             try:
-                with self._device.active(), self._running(f"importing {call.target}", NoSuchTarget):
+                with self._running(f"importing {call.target}"):
                     self._callables[call] = locate(call.target, self._config.folder)
             except NoSuchTarget as missing:
                 self._config.mistakes.add(call.key if call.bare else (*call.key, "_target_"), str(missing))
@@ -85,6 +91,11 @@ class Builder:
         seed_globals(self._config.settings.seed)
 
     def loader(self, split: str) -> DataLoader | None:
+        with contextlib.suppress(_Unbuilt):
+            return self._loader(split)
+        return None
+
+    def _loader(self, split: str) -> DataLoader | None:
         prefix = "val_" if split == "val" else ""
         node = self._parts[prefix + "loader"]
         if not isinstance(node, Call) and prefix + "dataset" not in self._parts:
@@ -117,14 +128,36 @@ class Builder:
         return options
 
     def _add_model(self, job: Job) -> None:
-        with self._device.building():
-            model = self._expect(self._parts["model"], torch.nn.Module, "a torch.nn.Module")
-            loss, step, val_step = (self._function(name) for name in ("loss", "step", "val_step"))
+        model = self._model()
+        loss, step, val_step = (self._function(name) for name in ("loss", "step", "val_step"))
         inputs, targets = self._parts.get("inputs"), self._parts.get("targets")
-        step = step or WiredStep(inputs, targets, loss, self._config.mistakes)
-        job.model, job.loss, job.steps = model, loss, {"train": step, "val": val_step or step}
+        wired = step or WiredStep(inputs, targets, loss, self._config.mistakes)
+        job.steps = {"train": wired, "val": val_step or wired}
         job.input_fields = list(inputs.values()) if isinstance(inputs, dict) else inputs
         job.make_optimizer = functools.partial(self._optimizer, job)
+        if lightning.is_module(model):
+            with self._running("setting up the LightningModule"):
+                lightning.adopt(job, model, own_step=not (step or loss or inputs), own_val_step=not val_step)
+            if "optimizer" not in self._parts:
+                job.make_optimizer = functools.partial(self._lightning_optimizer, model)
+        job.model, job.loss = model, loss
+
+    def _model(self) -> torch.nn.Module:
+        built, failed = dict(self._built), set(self._failed)
+
+        def build() -> torch.nn.Module:
+            for call in self._failed - failed:  # the first try may have failed only for want of weights
+                self._journal.finding(None, _building(call))
+            self._built, self._failed = dict(built), set(failed)
+            return self._expect(self._parts["model"], torch.nn.Module, "a torch.nn.Module")  # type: ignore[no-any-return]
+
+        device, stated = self._device, self._config.settings.machine.gpu_memory_gib
+        return build_within_memory(build) if device.simulated or stated and not device.is_cuda else build()
+
+    def _lightning_optimizer(self, model: Any) -> Any:
+        with contextlib.suppress(_Unbuilt), self._running("calling configure_optimizers"):
+            return lightning.optimizer_of(model, self._journal)
+        return None
 
     def _function(self, name: str) -> Callable[..., Any] | None:
         if (call := self._parts.get(name)) is None:
@@ -139,8 +172,7 @@ class Builder:
         if (call := self._parts.get("optimizer")) is None:
             return None
         if self._config.gives_parameters_to(call):
-            modules = [part for part in (job.model, job.loss) if isinstance(part, torch.nn.Module)]
-            call.args.insert(0, torch.nn.ModuleList(modules).parameters())
+            call.args.insert(0, torch.nn.ModuleList(job.modules).parameters())
         call.partial = False  # a Hydra config leaves the optimizer partial for the parameters, which it now has
         try:
             optimizer = self._value(call)
@@ -171,7 +203,7 @@ class Builder:
         bound = functools.partial(target, *self._value(call.args), **self._value(call.kwargs))
         if call.partial:
             return bound
-        with self._running(f"building {'.'.join(call.key)} ({call.target})", split=_split_of(call)):
+        with self._running(_building(call), split=_split_of(call)):
             return bound()
 
     def _expect(self, call: Call, kind: type, words: str) -> Any:
@@ -184,18 +216,36 @@ class Builder:
         return self._config.mistakes.error()
 
     @contextlib.contextmanager
-    def _running(self, what: str, *passing: type[Exception], split: str | None = None) -> Iterator[None]:
+    def _running(self, what: str, split: str | None = None) -> Iterator[None]:
         try:
-            with self._journal.doing(Activity("build-failed", what)):
+            with self._journal.doing(Activity("build-failed", what)), self._device.active():
                 yield
-        except (_Unbuilt, *passing):
+        except (_Unbuilt, NoSuchTarget):
             raise
         except (Exception, SystemExit) as error:
-            if (empty := _empty_dataset_in(error)) is not None:
+            if self._device.is_beyond(failure := Failure.caught(error)):
+                self._journal.skip(what, f"it needs a real GPU ({failure})")
+            elif (empty := _empty_dataset_in(error)) is not None:
                 self._journal.finding(setup.empty_dataset(split or "train", type(empty).__name__), ("empty", split))
             else:
-                self._journal.finding(setup.build_failed(what, Failure.caught(error)))
+                self._journal.finding(setup.build_failed(what, failure), what)
             raise _Unbuilt from None
+
+
+def _rebuild_loader(pickled: bytes) -> DataLoader | None:
+    """For a forked process that is playing another rank. The user's modules may have read the rank as they loaded."""
+    config = pickle.loads(pickled)
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and is_users(file) and file.startswith(str(config.folder)):
+            del sys.modules[name]
+    builder = Builder(config, Device(), Journal(lambda _: None))
+    builder.import_targets()
+    return builder.loader("train")
+
+
+def _building(call: Call) -> str:
+    return f"building {'.'.join(call.key)} ({call.target})"
 
 
 def _split_of(call: Call) -> str:

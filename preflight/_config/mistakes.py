@@ -16,6 +16,7 @@ class Mistakes:
     origin: str
     lines: dict[Key, int] = field(default_factory=dict)
     overridden: set[Key] = field(default_factory=set)
+    subject: str = "the config"
     _found: list[tuple[int, str]] = field(default_factory=list)
 
     def __bool__(self) -> bool:
@@ -34,5 +35,5 @@ class Mistakes:
 
     def error(self) -> ConfigError:
         texts = [text for _, text in sorted(self._found, key=lambda entry: entry[0])]
-        head = f"{counted(len(texts), 'mistake')} in the config:"
+        head = f"{counted(len(texts), 'mistake')} in {self.subject}:"
         return ConfigError(printable("\n  ".join([head, *texts[:_MOST_SHOWN]])))

@@ -99,7 +99,7 @@ def _refuse_excess(content: bytes, mistakes: Mistakes) -> None:
             problem = f"YAML tags such as {tag.replace('tag:yaml.org,2002:', '!!')} are not read. Use _target_."
         else:
             continue
-        mistakes.add((), problem, event.start_mark.line + 1)
+        mistakes.add((), problem, event.start_mark.line + 1 if event.start_mark else None)
         raise mistakes.error()
 
 

@@ -6,14 +6,23 @@ from pathlib import Path
 
 import yaml
 
+from preflight._config.discover import REQUIRED, Discovery, as_yaml
 from preflight._errors import ConfigError
 from preflight._images import EXTENSIONS, list_images
+from preflight._words import shortened
 
 LOADER = """
 loader:
   batch_size: 32
   num_workers: 2
   shuffle: true
+"""
+_WIRING = """
+# A batch of two elements is (input, target), and a mapping is passed by keyword. Otherwise name the fields:
+# inputs: [image]
+# targets: [label]
+# Or, in place of inputs, targets and loss, give a function step(model, batch) that returns the loss:
+# step: {place}
 """
 
 
@@ -35,6 +44,42 @@ dataset:
 # loss: {{_target_: torch.nn.CrossEntropyLoss}}
 # optimizer: {{_target_: torch.optim.AdamW, lr: 1e-3}}
 """
+
+
+def for_file(file: Path, config_folder: Path, discovery: Discovery) -> str:
+    place = path_from(config_folder, file)
+    by_role = {
+        role: sorted((found for found in discovery.found if found.role == role), key=lambda found: found.is_part)
+        for role in ("dataset", "model", "loss", "collate")
+    }
+    if not by_role["dataset"] and not by_role["model"]:
+        raise ConfigError(f"{file} defines no dataset and no model at its top level")
+
+    def section(role: str) -> list[str]:
+        first, *others = by_role[role]
+        lines = [f"{role}:", f"  _target_: {quoted(f'{place}:{first.name}')}"]
+        for name, value in first.needed.items():
+            lines.append(f"  {name}: ???  # required" if value is REQUIRED else f"  {name}: {as_yaml(value)}")
+        lines += [f"  # {name}: {shortened(default, 80)}" for name, default in first.optional.items()]
+        for other in others:
+            arguments = ", ".join([*other.needed, *other.optional])
+            lines.append(f"# Also in the file: {other.name}({arguments})")
+        return lines
+
+    lines = ["# Replace each ??? with a value. The commented arguments show their defaults.", ""]
+    lines += section("dataset") if by_role["dataset"] else ["dataset:", "  _target_: ???  # the file defines none"]
+    is_stream = by_role["dataset"] and by_role["dataset"][0].is_stream
+    lines += (LOADER.replace("  shuffle: true\n", "") if is_stream else LOADER).splitlines()
+    for number, collate in enumerate(by_role["collate"]):
+        lines.append(f"  {'# ' * bool(number)}collate_fn: {quoted(f'{place}:{collate.name}')}")
+    if by_role["model"]:
+        lines += ["", *section("model")]
+    if by_role["model"] and not by_role["model"][0].is_lightning:
+        loss = f"loss: {{_target_: torch.nn.{discovery.loss or 'CrossEntropyLoss'}}}"
+        lines += ["", *(section("loss") if by_role["loss"] else [loss if discovery.loss else f"# {loss}"])]
+        optimizer = f"optimizer: {{_target_: torch.optim.{discovery.optimizer or 'AdamW'}, lr: 1e-3}}"
+        lines += [optimizer, _WIRING.format(place=quoted(f"{place}:step"))]
+    return "\n".join(lines).rstrip() + "\n"
 
 
 def path_from(folder: Path, path: Path) -> str:

@@ -139,4 +139,6 @@ def _number(value: Any) -> float | None:
 def _shown(value: Any) -> str:
     if isinstance(value, Call):
         return "a mapping with a _target_"
-    return {dict: "a mapping", list: "a list"}.get(type(value)) or shortened(repr(value), 60)
+    if isinstance(value, dict | list):
+        return "a mapping" if isinstance(value, dict) else "a list"
+    return shortened(repr(value), 60)

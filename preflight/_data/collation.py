@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -35,8 +36,8 @@ class Clash:
     failure: Failure | None = None
     changed: tuple[float, float] | None = None  # a value, and what collation silently makes of it
     likely: bool = True
-    also: list[str] = field(default_factory=list)  # other fields in which the same samples clash
-    indices: np.ndarray = field(init=False)
+    also: list[str] = dataclasses.field(default_factory=list)  # other fields in which the same samples clash
+    indices: np.ndarray = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         self.indices = np.sort(np.concatenate([variant.indices for variant in self.odd]))

@@ -94,7 +94,7 @@ class Column:
 
     def extremes(self) -> np.ndarray:
         """The rows at the ends of each measure, and the first that are not finite or constant."""
-        rows = []
+        rows: list[np.intp] = []
         for measure in (*self.dims.T, self.low, self.high):
             if measure is not None and not np.isnan(measure).all():
                 ends = np.nanargmax(measure), np.nanargmin(measure)

@@ -130,7 +130,7 @@ class Description:
         self.bytes += int(sizes.sum()) * arrays[0].itemsize
         low, high = np.full((2, count), np.nan)
         if sizes.max() > _SMALL:
-            for row in np.flatnonzero(sizes):
+            for row in np.flatnonzero(sizes).tolist():
                 real = _real(arrays[row])
                 low[row], high[row] = real.min(), real.max()
         elif sizes.any():

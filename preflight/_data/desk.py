@@ -24,6 +24,7 @@ class Recipe:
     worker_init_fn: Callable[[int], None] | None
     batched: bool
     keys: Sequence[Any] | None = None  # what the sampler asks for, where that is not an index
+    guest: Any = None  # for a forked reader's task: something that cannot be pickled
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Desk:
     loader: DataLoader | None = None  # not in a spawned reader
     lists_samples: bool = False  # `__getitems__` has been seen to give a list of samples, not a finished batch
     last_read: int = -1
+    raised: tuple[BaseException, int, int] | None = None  # the last to leave the user's code, with its phase and index
     memory: dict[str, Any] = field(default_factory=dict)  # what one task leaves for the next
 
     @property
@@ -50,6 +52,9 @@ class Desk:
         self.beat(phase, index)
         try:
             yield
+        except BaseException as error:
+            self.raised = error, phase, self.pulse[INDEX]
+            raise
         finally:
             self.beat(OURS)
 

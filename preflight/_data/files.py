@@ -40,7 +40,7 @@ def watch_opened_files(desk: Desk) -> None:
 
         return noted
 
-    sys.addaudithook(lambda event, args: note(args[0]) if event == "open" else None)
+    sys.addaudithook(lambda event, args: note(args[0]) if event == "open" and not args[2] & os.O_WRONLY else None)
     if hasattr(cv2 := sys.modules.get("cv2"), "imread"):  # it opens files in C
         cv2.imread = noting(cv2.imread)  # type: ignore[union-attr]
 

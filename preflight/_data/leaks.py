@@ -60,7 +60,7 @@ def _by_file(train: Split, val: Split, deadline: Deadline) -> Leak | None:
     """Augmentation hides a copied file from the digests of the samples, but not from its own."""
     sizes: list[dict[int, list[tuple[int, str]]]] = [{}, {}]
     for split, by_size in zip((train, val), sizes, strict=True):
-        seen = set()
+        seen: set[str] = set()
         for index in _reached(split):
             if deadline.passed or not (paths := listed_files(split.loader.dataset, index)):
                 break

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import random
+import re
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -48,6 +49,11 @@ def parts_of(path: str, value: Any, width: int) -> Iterator[tuple[str, Any]]:
     elif kind is types.MethodType:
         yield path, value.__self__
     yield from ((f"{path}.{name}", part) for name, part in list(attributes(value).items()))
+
+
+def tidy_path(path: str) -> str:
+    """A path into a model, as its user would write it."""
+    return re.sub(r"\._(?:modules|parameters|buffers)\['(.*?)'\]", r".\1", path).removeprefix("model.")
 
 
 def attributes(value: Any) -> dict[str, Any]:

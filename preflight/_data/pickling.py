@@ -23,7 +23,7 @@ def find_unpicklable(desk: Desk) -> tuple[str, str, Failure] | None:
             path, value, error = failing
             seen.add(id(value))
             is_function = callable(value) and hasattr(value, "__code__")
-            found = path, value.__qualname__ if is_function else type(value).__name__, error
+            found = path, getattr(value, "__qualname__", type(value).__name__), error
             parts = [] if is_function or _is_foreign(value, path) else list(parts_of(path, value, 64))
     return found
 

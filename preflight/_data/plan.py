@@ -70,7 +70,7 @@ def survey(desk: Desk, seconds: float) -> Plan:
             if isinstance(loader.dataset, data.IterableDataset):
                 return plan
             with contextlib.suppress(*(() if hasattr(loader.dataset, "__len__") else (TypeError,))):
-                plan.length = len(loader.dataset)
+                plan.length = len(loader.dataset)  # type: ignore[arg-type]
             if not _plan_stock(plan, loader):
                 _plan_by_drawing(plan, desk, loader, Deadline(seconds))
     except Exception as error:

@@ -19,6 +19,7 @@ from preflight._journal import Activity, Journal
 from preflight._watchdog import Overdue, alarm
 
 Arguments = tuple[Any, ...]
+Around = Callable[[], contextlib.AbstractContextManager[Any]]
 _MOST_SPARES = 8
 _START_S = 120.0
 
@@ -141,7 +142,10 @@ class ThisProcess:
 
     size = 1
 
-    def __init__(self, recipe: Recipe, loader: DataLoader, split: str, patience: Patience, journal: Journal) -> None:
+    def __init__(
+        self, recipe: Recipe, loader: DataLoader, split: str, patience: Patience, journal: Journal, around: Around
+    ) -> None:
+        self._around = around
         self._desk = Desk(recipe, [0, -1, OURS], loader=loader)
         self._patience, self._journal = patience, journal
         self._activity = Activity("sample-crash", "reading the dataset in the main process", split=split)
@@ -156,19 +160,20 @@ class ThisProcess:
         self._desk.memory.clear()
 
     def _run_one(self, task: Task, args: Arguments) -> Any:
-        last = [list(self._desk.pulse), time.monotonic()]
+        last: list[Any] = [list(self._desk.pulse), time.monotonic()]
 
         def is_stuck() -> bool:
             if (pulse := list(self._desk.pulse)) != last[0]:
                 last[:] = pulse, time.monotonic()
-            return pulse[2] != OURS and time.monotonic() - last[1] > self._patience.read_s  # type: ignore[operator]
+            return pulse[2] != OURS and time.monotonic() - last[1] > self._patience.read_s
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._journal.doing(self._activity))
+            stack.enter_context(self._around())
             try:
                 stack.enter_context(alarm(is_stuck, min(1.0, self._patience.read_s / 2)))
                 return task(self._desk, *args)
             except Overdue as overdue:
                 frames = Failure.caught(overdue).frames
-                _, index, phase = last[0]  # type: ignore[misc]
+                _, index, phase = last[0]
                 return Lost(Failure("hang", f"no answer in {self._patience.read_s:.3g} s", frames=frames), phase, index)

@@ -87,4 +87,4 @@ def trace_generators(desk: Desk, indices: list[int], timed: bool) -> _States:
 
 def _state(generator: Any) -> int:
     state = generator_state(generator)
-    return zlib.crc32(state.numpy() if isinstance(state, torch.Tensor) else pickle.dumps(state))
+    return zlib.crc32(state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state))

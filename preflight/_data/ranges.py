@@ -88,7 +88,8 @@ class _Field:
     def problems(self, is_main: bool) -> Iterator[OddRange]:
         low, high, constant = self._low, self._high, self._column.constant()
         # Beside its infinities an additive mask holds one value.
-        if is_main and self._size >= 4 and (constant & (self._column.nonfinite == 0)).mean() > 0.98:
+        wiped = constant & (self._column.nonfinite == 0) & (low == np.median(low))
+        if is_main and self._size >= 4 and wiped.mean() > 0.98:
             yield self._whole("constant")
         if self._size < _LEAST_SIZE:
             return
@@ -150,7 +151,7 @@ class _Field:
 
 
 def _is_float_bytes(values: np.ndarray) -> bool:
-    """In a float's bytes the last holds the sign and the exponent, so it takes few values while the others take many."""
+    """In a float's bytes the last holds the sign and the exponent, so it takes far fewer values than the others."""
     if (values != values.round()).any():
         return False
     for width in (4, 8):

@@ -165,7 +165,9 @@ def _serve(parcel: Any, role: Role, shared: Any, connection: Connection, stacks:
             try:
                 answer = pickle.dumps(("done", task(desk, *args) if isinstance(desk, Desk) else desk), protocol=5)
             except BaseException as error:
-                if pulse[PHASE] == OURS:
+                if isinstance(desk, Desk) and desk.raised and desk.raised[0] is error:
+                    answer = pickle.dumps(("done", Lost(Failure.caught(error), *desk.raised[1:])))
+                elif pulse[PHASE] == OURS:
                     answer = pickle.dumps(("bug", traceback.format_exc()))
                 else:
                     answer = pickle.dumps(("done", Lost(Failure.caught(error), pulse[PHASE], pulse[INDEX])))

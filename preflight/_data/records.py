@@ -69,6 +69,17 @@ class Records:
             if file:
                 fault.files[index] = file
 
+    def absorb(self, other: Records) -> None:
+        """Take in what another rank found in its part of the samples."""
+        self.add_columns({(name, column.kind): column for name, column in other.all_columns()})
+        for fault in other.faults.values():
+            for index in fault.samples:
+                self.add_failure(index, fault.failure, fault.files.get(index))
+        self.kept |= other.kept
+        self.described += other.described
+        self.sample_bytes += other.sample_bytes
+        self.thinned |= other.thinned
+
     def fields(self) -> list[str]:
         return list(self._pieces)
 

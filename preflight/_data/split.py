@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import multiprocessing
 from collections.abc import Hashable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from preflight._data import host
 from preflight._data.desk import Recipe
 from preflight._data.files import files_of
 from preflight._data.plan import Plan
-from preflight._data.pool import Patience, Pool, Readers, ThisProcess, call
+from preflight._data.pool import Around, Patience, Pool, Readers, ThisProcess, call
 from preflight._data.reader import Lost, Reader, Role
 from preflight._data.records import Records
 from preflight._journal import Journal
@@ -27,7 +28,12 @@ _MOST_FILES = 1000
 
 
 class Split:
-    def __init__(self, name: str, loader: DataLoader, settings: Settings, journal: Journal) -> None:
+    def __init__(
+        self, name: str, loader: DataLoader, settings: Settings, journal: Journal, around_here: Around = nullcontext
+    ) -> None:
+        """`around_here` is entered around the reads that this very process makes."""
+        self._around_here = around_here
+        self.blamed: dict[Hashable, Finding] = {}  # the findings that name samples
         self.name, self.loader, self.settings, self.journal = name, loader, settings, journal
         self.recipe = Recipe(loader.dataset, loader.collate_fn, loader.worker_init_fn, loader.batch_sampler is not None)
         self.is_stream = isinstance(loader.dataset, IterableDataset)
@@ -61,13 +67,13 @@ class Split:
         """New readers like the loader's workers, but for the parts of their Role that are given."""
         return Pool(functools.partial(self._start_reader, role), size, self.patience)
 
-    def helper(self, patience: Patience | None = None) -> Pool:
+    def helper(self, patience: Patience | None = None, guest: Any = None) -> Pool:
         """A forked reader that holds the whole loader and reads as the main process does."""
-        start = functools.partial(self._start_reader, {"method": "fork", "worker": None})
+        start = functools.partial(self._start_reader, {"method": "fork", "worker": None}, guest=guest)
         return Pool(start, 1, patience or self.patience)
 
     def here(self) -> ThisProcess:
-        return ThisProcess(self.recipe, self.loader, self.name, self.patience, self.journal)
+        return ThisProcess(self.recipe, self.loader, self.name, self.patience, self.journal, self._around_here)
 
     def fresh_readers(self) -> Readers:
         """One reader that has read nothing yet, where the dataset allows that."""
@@ -103,6 +109,7 @@ class Split:
                 finding = _with_samples(finding, samples[reached])
             if finding.effect is None and finding.severity == "error":
                 finding = dataclasses.replace(finding, effect=self._first_failure(finding.samples or []))
+            self.blamed[key or id(finding)] = finding
         self.has_error |= finding.severity == "error"
         self.journal.finding(self._with_files(finding) if name_files else finding, key and (self.name, key))
 
@@ -128,11 +135,13 @@ class Split:
         named = {index: files[index] for index in finding.samples if index in files}
         return dataclasses.replace(finding, files=named or None)
 
-    def _start_reader(self, changes: dict[str, Any], number: int) -> Reader:
+    def _start_reader(self, changes: dict[str, Any], number: int, guest: Any = None) -> Reader:
         count = 1 if self.is_stream else self.workers
         worker = (number % count, count) if self.workers else None
-        role = Role(self.method, worker, self.settings.seed + 1 + (0 if self.is_stream else number))
-        return Reader(self.recipe, self.loader, dataclasses.replace(role, **changes))
+        # With one seed, two splits that draw their samples at random would seem to leak.
+        seed = self.settings.seed + (1 if self.name == "train" else 100_003) + (0 if self.is_stream else number)
+        role = Role(self.method, worker, seed)
+        return Reader(dataclasses.replace(self.recipe, guest=guest), self.loader, dataclasses.replace(role, **changes))
 
 
 def _with_samples(finding: Finding, samples: np.ndarray, **changes: Any) -> Finding:

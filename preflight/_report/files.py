@@ -21,14 +21,15 @@ def require_writable(path: Path, flag: str) -> None:
         raise ConfigError(f"{flag} {path}: cannot write there ({error.strerror})") from None
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, content: str | bytes) -> None:
+    data = content.encode() if isinstance(content, str) else content
     if _is_device(path):
-        path.write_text(text, encoding="utf-8")
+        path.write_bytes(data)
         return
     path = path.resolve()
     draft = path.with_name(f".preflight-{os.getpid()}.tmp")
     try:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(data)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -27,6 +27,7 @@ class Ledger:
             "memory": None,
             "throughput": None,
             "recommended": None,
+            "tuning": None,
             "profile": None,
             "timings": {"build_s": None, "scan_s": None},
         }
@@ -35,6 +36,9 @@ class Ledger:
         self.activity_since = self._started
         self.own_failure: str | None = None
         self.cut_short: str | None = None
+        self.settled: Report | None = None
+        self.rank = 0
+        self._left_unread = False
 
     def take(self, entry: Entry) -> None:
         method, arguments = entry
@@ -68,24 +72,43 @@ class Ledger:
     def failed(self, trace: str) -> None:
         self.own_failure, self.cut_short = trace, "preflight itself failed"
 
-    def report(self) -> Report:
-        findings = [finding for finding in self._findings.values() if not self._ignored(finding)]
-        findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
-        failing = SEVERITIES[: SEVERITIES.index(self._checks.fail_on) + 1]
+    def stop(self, reason: str, early: bool = True) -> None:
+        if early:
+            self.cut_short = reason
+        else:
+            self._left_unread = True
+            self.skip("scan", reason)
+
+    def settle(self, report: Report, own_failure: str | None, rank: int) -> None:
+        self.settled, self.own_failure, self.rank = report, own_failure, rank
+
+    @property
+    def is_complete(self) -> bool:
         coverage = self._sections["coverage"]
         all_read = coverage["train"] is not None and all(
             split["total"] is not None and split["scanned"] >= split["total"] for split in coverage.values() if split
         )
+        return all_read and self.cut_short is None and not self._left_unread
+
+    def report(self) -> Report:
+        if self.settled:
+            return self.settled
+        findings = [finding for finding in self._findings.values() if not self._ignored(finding)]
+        findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+        failing = SEVERITIES[: SEVERITIES.index(self._checks.fail_on) + 1]
+        ending = {"cut_short": self.cut_short, "ignored": len(self._findings) - len(findings), "failing": failing}
         self._sections["timings"]["total_s"] = round(time.monotonic() - self._started, 3)
         return Report(
             ok=not any(finding.severity in failing for finding in findings),
-            complete=all_read and self.cut_short is None,
+            complete=self.is_complete,
             findings=findings,
             _sections=self._sections,
-            _extras=self._extras | {"cut_short": self.cut_short, "ignored": len(self._findings) - len(findings)},
+            _extras=self._extras | ending,
         )
 
     def _ignored(self, finding: Finding) -> bool:
+        if finding.code == "input-bound" and finding.severity == "error":
+            return False  # a floor that was asked for on the command line
         return any(
             rule.code == finding.code and _within(finding.field, rule.field) and _within(finding.module, rule.module)
             for rule in self._checks.ignore

@@ -36,5 +36,10 @@ class Report:
 
         return as_text(self)
 
+    def _repr_html_(self) -> str:
+        from preflight._report.html import framed
+
+        return framed(self)
+
     def __repr__(self) -> str:
         return f"<preflight.Report {'go' if self.ok else 'no-go'}, findings={[f.code for f in self.findings]}>"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
@@ -66,7 +67,9 @@ def closing(report: Report) -> list[tuple[str, list[str]]]:
     rows = [(name, _coverage(name, split, report)) for name, split in sections["coverage"].items() if split]
     rows = [] if "bench" in report._extras else rows
     if throughput := sections["throughput"]:
-        rows.append(("loader", _throughput(throughput)))
+        rows += [("loader", _throughput(throughput)), *_bench(throughput)]
+    if tuning := sections["tuning"]:
+        rows += _tuning(tuning, sections["recommended"])
     if memory := sections["memory"]:
         rows.append(("memory", _memory(memory)))
     if sections["skipped"]:
@@ -94,17 +97,65 @@ def _coverage(name: str, split: dict[str, Any], report: Report) -> list[str]:
 
 
 def _throughput(throughput: dict[str, Any]) -> list[str]:
-    parts = ", ".join(f"{name} {ms:,.1f} ms" for name, ms in time_parts(throughput))
-    rate = throughput.get("samples_per_s")
-    return [*([f"{rate:,.0f} samples/s"] if rate else []), *([f"one batch: {parts}"] if parts else [])]
+    parts = ", ".join(f"{name} {milliseconds(ms)}" for name, ms in time_parts(throughput))
+    lines = [f"{rate:,.0f} samples/s"] if (rate := throughput.get("samples_per_s")) else []
+    if latency := throughput.get("latency_ms"):
+        lines[0] += " ({:,.0f} to {:,.0f})".format(*throughput["samples_per_s_range"])
+        low, high = map(size, throughput["bytes_per_s_range"])
+        lines[0] += f", {size(throughput['bytes_per_s'])}/s ({low} to {high})"
+        waits = ", ".join(f"{name} {milliseconds(ms)}" for name, ms in latency.items())
+        lines.append(f"wait for a batch: {waits}, over {throughput['batches_timed']:,} batches")
+        epoch = f"; an epoch takes about {duration(throughput['epoch_s'])}" if throughput["epoch_s"] else ""
+        lines.append(f"start-up {throughput['startup_s']:.2f} s{epoch}")
+    return lines + [f"one batch: {parts}"] * bool(parts)
+
+
+def _bench(throughput: dict[str, Any]) -> list[tuple[str, list[str]]]:
+    rows: dict[str, list[str]] = {}
+    if throughput.get("worker_cpu") is not None:
+        who = f"{throughput['num_workers']}, each" if throughput["num_workers"] else "none: the main process is"
+        rows["workers"] = [
+            f"{who} at {throughput['worker_cpu']:.0%} of a core, with {size(throughput['worker_bytes'])}"
+        ]
+    if throughput.get("warm_cache"):
+        rows["cache"] = ["warm: no local disk was read, so a first epoch on data that is not in memory may be slower"]
+    elif throughput.get("disk_bytes"):
+        rows["cache"] = [f"{size(throughput['disk_bytes'])} came from the disk"]
+    if slowest := throughput.get("slowest"):
+        rows["slowest"] = [
+            f"of {throughput['samples_timed']:,} samples; the median is {milliseconds(throughput['sample_ms'])}"
+        ]
+        rows["slowest"] += [f"{s['index']}  {milliseconds(s['ms'])}  {s['file'] or ''}".rstrip() for s in slowest]
+    if transforms := throughput.get("transforms"):
+        rows["compose"] = [f"{each['name']}  {milliseconds(each['ms'])} a sample" for each in transforms]
+    return list(rows.items())
+
+
+def _tuning(tuning: dict[str, Any], recommended: dict[str, Any] | None) -> list[tuple[str, list[str]]]:
+    tried = [
+        f"{setting_name(trial)}: " + (f"{trial['samples_per_s']:,.0f} samples/s" if trial["samples_per_s"] else "fails")
+        for trial in tuning["trials"]
+    ]
+    if not recommended:
+        return [("tried", tried + tuning["notes"]), ("advice", ["none: no setting won by more than the noise"])]
+    gain = f"{tuning['gain']:.2f} times as fast, in alternating runs" if tuning["gain"] else "the same steady rate"
+    settings = [f"  {name}: {json.dumps(value)}" for name, value in recommended.items()]
+    return [("tried", tried + tuning["notes"]), ("advice", [gain]), ("paste", ["loader:", *settings])]
+
+
+def setting_name(trial: dict[str, Any]) -> str:
+    prefetch = f", prefetch {trial['prefetch_factor']}" if trial["prefetch_factor"] else ""
+    return counted(trial["num_workers"], "worker") + prefetch
+
+
+def milliseconds(ms: float) -> str:
+    return f"{ms:,.1f} ms" if ms >= 1 else f"{ms:.2g} ms"
 
 
 def _memory(memory: dict[str, Any]) -> list[str]:
     how = "measured" if memory["measured"] else "estimated"
-    lines = [
-        f"{size(memory['peak_bytes'])} at the peak ({how})"
-        + (f": {memory['verdict']}" if memory.get("verdict") else "")
-    ]
+    peak = "out of memory" if memory["peak_bytes"] is None else f"{size(memory['peak_bytes'])} at the peak"
+    lines = [f"{peak} ({how})" + (f": {memory['verdict']}" if memory.get("verdict") else "")]
     if parts := memory.get("parts"):
         lines.append(", ".join(f"{name.replace('_', ' ')} {size(count)}" for name, count in parts.items()))
     if memory.get("max_batch_size") is not None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from preflight._report.report import Report
 
 _COLOURS = {"error": "red", "warning": "yellow", "info": "cyan", "NO-GO": "red", "STOPPED": "yellow", "GO": "green"}
-_NEVER_WRAPPED = ("files", "look", "line", "stack", "shapes")  # they are for copying
+_NEVER_WRAPPED = ("files", "look", "line", "stack", "shapes", "paste", "slowest")  # they are for copying
 
 
 def show(report: Report, file: IO[str] | None = None, config: str | None = None) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from preflight._rules import collation, model, reading, resources, setup, training, values, workers
+from preflight._rules import collation, environment, model, ranks, reading, resources, setup, training, values, workers
 from preflight._rules.rule import Rule
 
 RULES = {
     rule.code: rule
-    for family in (setup, reading, collation, values, workers, model, training, resources)
+    for family in (setup, environment, reading, collation, values, workers, model, training, resources, ranks)
     for rule in family.RULES
 }
 

@@ -104,13 +104,13 @@ def collate_fault(fault: Fault, split: Split) -> Finding:
         why = f", in which {field_name(trait.field)} {trait.words}" if trait else ""
         message = f"{name} {verb} on {share_of(count, split.records.described)}{why}: {sentence(failure)}"
         rule = BY_ASPECT.get(trait.aspect, COLLATE_ERROR) if trait else COLLATE_ERROR
-        fix = f"handle that case at {place}, or make {split.dataset_name} give {agree(count, 'it', 'them')} like the others"
+        fix = f"handle that case at {place}, or make {agree(count, 'it', 'them')} like the others in the dataset"
         return rule.finding("error", message, fix, fault.samples, failure, field=trait.field if trait else None)
     when = {
         "always": "every batch",
         "loader": "a batch of the real loader's",
         "size": f"a batch of {len(fault.batch)}",
-        "alone": f"a batch of {len(fault.batch)} that holds only such samples as {fault.batch[0]}, which training will form",
+        "alone": f"a batch of {len(fault.batch)} samples like {fault.batch[0]}, which training will form",
     }.get(fault.scope, f"the batch of samples {listed(fault.batch, 8)}, though on none of them among others")
     fix = f"correct {place}" + (", or set drop_last" if len(fault.batch) == split.plan.last_size else "")
     return COLLATE_ERROR.finding("error", f"{name} {verb} on {when}: {sentence(failure)}", fix, fault.samples, failure)
@@ -137,7 +137,7 @@ def _fix(clash: Clash, split: Split) -> str:
         return f"crop, resize or pad {name} to one size in {place}, or pass a collate_fn that pads"
     if clash.aspect == "dtype":
         if usual.kind.category == "text":
-            return f"make {name} a string in every sample. pandas reads an empty cell, and NA, as NaN: see keep_default_na."
+            return f"make {name} a string in every sample. pandas reads  and NA as NaN: see keep_default_na."
         return f"convert {name} to one type in {place}: {_conversion(clash, usual)}"
     return f"return the same keys and lengths for every sample in {place}, or pass a collate_fn that takes both"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from preflight._report.finding import Finding
@@ -26,7 +27,7 @@ INPUT_DTYPE = Rule(
 INPUT_SHAPE = Rule(
     "input-shape",
     "A batch's shape or layout does not suit the layer that it reaches.",
-    finds="the failing call fails whatever its values and dtypes. The longest and the shortest samples are always tried.",
+    finds="the failing call fails whatever its values and dtypes. The longest and shortest samples are always tried.",
     spares="any layout that the model takes, such as time-major or graph batches.",
     remedy="make the data and the layer agree",
 )
@@ -87,6 +88,7 @@ _Verdict = tuple[Rule, str, str]  # with what is wrong and the fix
 
 
 def step_fault(fault: Fault, failure: StepFailure, found: Diagnosis, split: Split) -> Finding:
+    failure = dataclasses.replace(failure, text=found.detail.get("text", failure.text))
     rule, what, fix = _cause(fault, failure, found)
     trait, count, field = fault.trait, len(fault.samples), found.field
     which = share_of(count, split.records.described)
@@ -107,9 +109,9 @@ def step_fault(fault: Fault, failure: StepFailure, found: Diagnosis, split: Spli
             rule = BY_ASPECT[trait.aspect]
             fix = f"give {field_name(trait.field)} the type that it has in the others, in {split.dataset_name}"
         elif trait.aspect == "size" and found.cause == "range" and field != found.field:
-            fix = f"truncate {field_name(trait.field)} in the dataset or the tokenizer, or enlarge {found.module or 'the table'}"
+            fix = f"truncate {field_name(trait.field)} in the dataset, or enlarge {found.module or 'the table'}"
         elif trait.aspect in ("size", "shape") and found.cause != "range":
-            fix = f"truncate, pad or drop {agree(count, 'it', 'them')}, or handle that size at {failure.source or 'that layer'}"
+            fix = f"truncate, pad or drop such samples, or handle that size at {failure.source or 'that layer'}"
     elif fault.samples:
         lead = f"{which} {agree(count, 'fails', 'fail')} among good ones. "
     elif fault.scope == "together":
@@ -125,6 +127,12 @@ def step_fault(fault: Fault, failure: StepFailure, found: Diagnosis, split: Spli
     details: dict[str, Any] = {"field": field, "module": found.module, "trail": found.trail or None, "effect": effect}
     details["source"] = found.source or failure.source
     return rule.finding(severity, lead[:1].upper() + lead[1:] + what, fix, fault.samples, failure, **details)
+
+
+def untimed_step(failure: StepFailure) -> Finding:
+    message = f"The step fails, so it could not be timed: {sentence(failure)}"
+    fix = "run `preflight run` on this config: it names the cause"
+    return FORWARD_ERROR.finding("error", message, fix, failure=failure, module=failure.module, split="train")
 
 
 def _cause(fault: Fault, failure: StepFailure, found: Diagnosis) -> _Verdict:
@@ -186,7 +194,7 @@ def _shape_fix(found: Diagnosis, failure: StepFailure) -> str:
     if found.detail.get("no_channel"):
         return "the channel dimension is missing: add it in the dataset with unsqueeze(0)"
     if attribute := found.detail.get("attribute"):
-        return f"set {attribute} of {found.module or found.layer} to {found.detail['size']}, or give it data of the size it has"
+        return f"set {attribute} of {found.module or found.layer} to {found.detail['size']}, or change the data's size"
     if failure.phase == "loss":
         return "squeeze, flatten or transpose the output or the target to the shapes that the loss documents"
     return f"make the shapes agree at {failure.source or 'that call'}"

@@ -27,13 +27,6 @@ DEVICE_MEMORY = Rule(
     spares="any estimate, unless `machine.gpu_memory_gib` says what to hold it against.",
     remedy="lower batch_size and accumulate gradients, use bf16-mixed, or checkpoint the activations",
 )
-RANK_UNEVEN = Rule(
-    "rank-uneven",
-    "Distributed ranks get different numbers of batches, or the same samples.",
-    finds="comparing the ranks' loaders in a real group, or playing each rank of `machine.world_size` in turn.",
-    spares="the few samples that DistributedSampler repeats to even the ranks out.",
-    remedy="use a DistributedSampler, or give each rank its own part of the data and the same number of batches",
-)
 INPUT_BOUND = Rule(
     "input-bound",
     "The loader is slower than the model.",
@@ -41,7 +34,7 @@ INPUT_BOUND = Rule(
     spares="a wait under 5 ms or under 30% of a step, and any timing of a simulated device.",
     remedy="run `preflight bench --tune`, or move work out of `__getitem__`",
 )
-RULES = HOST_MEMORY, DEVICE_MEMORY, RANK_UNEVEN, INPUT_BOUND
+RULES = HOST_MEMORY, DEVICE_MEMORY, INPUT_BOUND
 
 _LEAST_WAIT_S, _LEAST_WAIT_SHARE = 0.005, 0.3
 
@@ -64,7 +57,8 @@ def short_of(need: Need, split: Split) -> Finding | None:
             f"bound or remove the cache in {split.dataset_name}: each worker fills its own",
         ),
         "copies": (
-            f"Each forked worker comes to copy {size(need.each)} of the dataset's Python objects: {needed} in all; {limit}.",
+            f"Each forked worker comes to copy {size(need.each)} of the dataset's Python objects: "
+            f"{needed} in all; {limit}.",
             "keep the samples' list in a NumPy array or an Arrow table, whose pages stay shared",
         ),
         "shuffle": (
@@ -85,6 +79,29 @@ def short_of(need: Need, split: Split) -> Finding | None:
     return HOST_MEMORY.finding("error" if need.usual > need.limit else "warning", message, fix)
 
 
+def gpu_memory(
+    split: str, verdict: str, peak: int, capacity: float, batch: int, most: int | None = None, bf16: int | None = None
+) -> Finding | None:
+    if verdict == "fits":
+        return None
+    message = (
+        f"A step on a batch of {batch:,} peaks at about {size(peak)}, and the GPU has {size(capacity)}: {verdict}."
+    )
+    fix = _smaller_batch(most) + (f". Under precision: bf16-mixed it fits, in {size(bf16)}." if bf16 else "")
+    return DEVICE_MEMORY.finding("error" if verdict == "does not fit" else "warning", message, fix, split=split)
+
+
+def out_of_memory(split: str, batch: int, most: int | None, device: str) -> Finding:
+    what = f"A step on a batch of {batch:,}" if batch else "The model itself"
+    return DEVICE_MEMORY.finding("error", f"{what} runs out of memory on {device}.", _smaller_batch(most), split=split)
+
+
+def _smaller_batch(most: int | None) -> str:
+    if most == 0:
+        return "no batch size fits: shard the model, freeze most of it, checkpoint the activations or use a larger GPU"
+    return DEVICE_MEMORY.remedy if most is None else f"lower batch_size to {most:,} and accumulate gradients"
+
+
 def input_bound(batch_s: float, step_s: float, device: str) -> Finding | None:
     """`batch_s` is the time between batches of a loader that nothing holds back."""
     wait = batch_s - step_s
@@ -96,3 +113,8 @@ def input_bound(batch_s: float, step_s: float, device: str) -> Finding | None:
     )
     effect = f"a perfect loader would make training {batch_s / step_s:,.1f} times as fast"
     return INPUT_BOUND.finding("warning", message, split="train", effect=effect)
+
+
+def under_floor(rate: float, floor: float) -> Finding:
+    message = f"The loader gives {rate:,.1f} samples a second, under the floor of {floor:,.1f}."
+    return INPUT_BOUND.finding("error", message, split="train")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from preflight._failure import Failure
 from preflight._report.finding import Finding
@@ -20,13 +20,6 @@ BUILD_FAILED = Rule(
     spares="a target that does not exist, or an argument that it does not take: those are mistakes in the config.",
     remedy="correct the line that raises, or the arguments that the config gives it",
 )
-ENVIRONMENT = Rule(
-    "environment",
-    "A GPU that is present but unusable, or an output folder, disk or checkpoint that will not work.",
-    finds="asking torch and the driver about the GPU; with `output_dir`, saving a checkpoint there and loading it.",
-    spares="a machine with no GPU, where `cuda` is simulated.",
-    remedy="correct the installation, or choose another device or folder",
-)
 DATASET_LENGTH = Rule(
     "dataset-length",
     "An empty dataset, no batches, or a `__len__` or a sampler that reaches past the data.",
@@ -34,7 +27,7 @@ DATASET_LENGTH = Rule(
     spares="a stream with no length, and a sampler that leaves samples out or repeats them.",
     remedy="make `__len__` and the sampler agree with the data",
 )
-RULES = BUILD_FAILED, ENVIRONMENT, DATASET_LENGTH
+RULES = BUILD_FAILED, DATASET_LENGTH
 
 
 def build_failed(what: str, failure: Failure) -> Finding:
@@ -66,7 +59,7 @@ def never_came_back(activity: Activity, failure: Failure, last_words: str) -> Fi
         message += f" The batch held samples {listed(activity.samples, 32)}."
     if last_words:
         message += f" Its last output: {shortened(last_words, 200)}"
-    place = {"source": failure.source, "stack": failure.stack or None}
+    place: dict[str, Any] = {"source": failure.source, "stack": failure.stack or None}
     return Finding(code=activity.code, severity="error", message=message, fix=fix, split=activity.split, **place)
 
 

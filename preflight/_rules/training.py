@@ -45,7 +45,7 @@ _UNTRAINED = {
     ),
     "cut-off": (
         "get no gradient, though their layers run",
-        "look for no_grad, .detach() or an output that is dropped; if it is meant, freeze them with requires_grad_(False)",
+        "look for no_grad, .detach() or an output that is dropped; if it is meant, set requires_grad=False",
     ),
     "never-called": ("get no gradient: the step never uses them", "use them in forward, or remove or freeze them"),
     "idle": (
@@ -90,7 +90,7 @@ def doubtful_loss(doubt: LossDoubt, place: Place) -> Finding:
     loss, output, target = place.operation.strip("_"), list(doubt.output), list(doubt.target)
     message, fix = {
         "broadcast": (
-            f"{loss} broadcasts an output of {output} against a target of {target}: each prediction meets other targets.",
+            f"{loss} broadcasts an output of {output} against a target of {target}: each meets the wrong targets.",
             "give them one shape, with squeeze(-1) on the one or unsqueeze(-1) on the other",
         ),
         "softmax": (

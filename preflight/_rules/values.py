@@ -47,7 +47,7 @@ RULES = SAMPLE_NONFINITE, SAMPLE_RANGE, SAMPLE_ALIASING, SPLIT_LEAK
 
 _WHOLE_DATASET = {
     "constant": (
-        "is constant within each sample, so the model has nothing to learn from",
+        "has one value throughout, so the model has nothing to learn from",
         "look for a cast to an integer type, or a wrong slice, that wipes the values out",
     ),
     "float-bytes": (
@@ -106,7 +106,7 @@ def odd_range(odd: OddRange, split: Split) -> Finding:
         fix = "check whether these files are empty or damaged, or whether a failed read is answered with zeros"
     else:
         message = f"{which} {agree(count, 'spans', 'span')} {span(*odd.odd)}, where the others span {span(*odd.usual)}."
-        fix = f"scale {name} by each source's own bit depth in {split.dataset_name}, or convert these files to the others'"
+        fix = f"scale {name} by each source's own bit depth in {split.dataset_name}, or convert these files"
     return SAMPLE_RANGE.finding("warning", message, fix, odd.indices, field=odd.field)
 
 
@@ -141,8 +141,8 @@ def leaking(leak: Leak, val: Split) -> Finding:
     pairs = [f"{index} is train {twin}" for index, twin in sorted(leak.twins.items())[:3]]
     count = len(leak.twins)
     message = (
-        f"{count:,} of {max(count, val.records.described):,} validation samples {agree(count, 'is', 'are')} also in the "
-        f"training set: {how.get(leak.by, 'their values are identical')} (val {listed(pairs, 3, count)})."
+        f"{count:,} of {max(count, val.records.described):,} validation samples {agree(count, 'is', 'are')} also "
+        f"in the training set: {how.get(leak.by, 'their values are identical')} (val {listed(pairs, 3, count)})."
     )
     effect = "validation will look better than the model is"
     return SPLIT_LEAK.finding("warning", message, samples=leak.twins, field=leak.field, effect=effect)

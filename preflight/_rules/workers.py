@@ -29,7 +29,7 @@ WORKER_DUPLICATES = Rule(
     "Workers yield the same samples.",
     finds="going through a stream as each worker, and comparing what they yield.",
     spares="workers that meet the same samples by chance, as a simulator's do.",
-    remedy="give each worker its own part in __iter__: with info = get_worker_info(), items[info.id :: info.num_workers]",
+    remedy="give each worker its own part in __iter__: items[info.id :: info.num_workers], by get_worker_info()",
 )
 WORKER_RNG = Rule(
     "worker-rng",
@@ -76,6 +76,12 @@ def fails_in_workers(failure: Failure, when: str = "in a worker") -> Finding:
         fix = "keep CUDA out of the dataset and the collate function: move the batch to the GPU in the training loop"
     message = f"Reading works in the main process, and {verb} {when}: {sentence(failure)}"
     return WORKER_UNSAFE.finding("error", message, fix, failure=failure)
+
+
+def uses_cuda(split: Split) -> Finding:
+    message = f"{split.dataset_name}, or the collate function, uses CUDA, which the loader's forked workers cannot."
+    fix = "keep the data on the CPU and move each batch in the training loop, or set num_workers: 0"
+    return WORKER_UNSAFE.finding("error", message, fix, effect="the first batch fails")
 
 
 def cannot_start(failure: Failure) -> Finding:
@@ -140,5 +146,5 @@ def duplicated(shards: list[Shard], split: Split) -> Finding | None:
     whole = shards[0].ended and shards[1].ended and shared == len(first) == len(second) == split.plan.length
     if not (in_step or overlapping or whole):
         return None
-    message = f"The {split.workers} workers of {split.dataset_name} yield the same samples: {shared:,} of {length:,} compared."
+    message = f"The workers of {split.dataset_name} yield the same samples: {shared:,} of {length:,} compared."
     return WORKER_DUPLICATES.finding("warning", message, effect=f"an epoch holds them up to {split.workers} times")

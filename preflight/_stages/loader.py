@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 
+import numpy as np
+
 from preflight._budget import Deadline
-from preflight._data.batches import Batches
+from preflight._data.batches import Batches, Unclear
 from preflight._data.growth import growth_of
 from preflight._data.needs import batch_size_of, growth_needs, loader_needs
 from preflight._data.pool import call
@@ -19,12 +21,14 @@ from preflight._gpu.device import Device
 from preflight._journal import Journal
 from preflight._rules import collation, reading, resources, workers
 from preflight._search.hunt import Fault
+from preflight._search.witnesses import typical_samples
 from preflight._throughput.measure import Iteration, iterate, time_parts
+from preflight._throughput.parts import time_transfer
 
 _PROBE_S = 0.6
 
 
-def check_loader(scan: Scan, deadline: Deadline) -> Iteration | None:
+def check_loader(scan: Scan, device: Device, deadline: Deadline) -> Iteration | None:
     split = scan.split
     for need in growth_needs(split, growth_of(scan.usage)):
         split.report(resources.short_of(need, split))
@@ -41,6 +45,8 @@ def check_loader(scan: Scan, deadline: Deadline) -> Iteration | None:
         return None
     if split.name == "train":
         split.journal.record("throughput", **rates(split, iteration, 0.1))
+        if device.capacity() is not None:
+            _time_transfer(split, device)
     return iteration
 
 
@@ -81,6 +87,14 @@ def report_failure(split: Split, iteration: Iteration, batch_s: float) -> None:
         split.report(collation.collate_fault(Fault(failure, "loader", [], 0), split))
     else:
         split.report(reading.unreadable(ReadFault(failure), split))
+
+
+def _time_transfer(split: Split, device: Device) -> None:
+    batches = Batches(split)
+    with contextlib.suppress(Unclear):
+        batch = batches.form(np.resize(typical_samples(batches), split.plan.batch_size).tolist(), 0).batch
+        _, seconds = time_transfer(batch, device, split.loader.pin_memory)
+        split.journal.record("throughput", transfer_ms=round(seconds * 1000, 3))
 
 
 def _reason_not_to_iterate(split: Split, batch_s: float, deadline: Deadline) -> str | None:

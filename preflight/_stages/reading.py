@@ -3,21 +3,50 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import socket
 import sqlite3
+import time
+from typing import Any
 
 from preflight._budget import Deadline
-from preflight._data.batches import Batches
+from preflight._data.batches import Batches, samples_for
+from preflight._data.chunks import stream_from
 from preflight._data.confirm import cause_of
-from preflight._data.objects import reachable
+from preflight._data.descriptors import read_offsets, restore_offsets
+from preflight._data.desk import Desk
+from preflight._data.objects import private_generators, reachable
 from preflight._data.pickling import find_unpicklable
 from preflight._data.plan import Plan, survey
-from preflight._data.pool import call
+from preflight._data.pool import Patience, call
 from preflight._data.reader import Lost, Unsendable
 from preflight._data.scan import Scan
 from preflight._data.split import Split
 from preflight._failure import Failure
+from preflight._gpu.device import Device
+from preflight._job import Job
+from preflight._journal import Journal
+from preflight._ranks.group import Group
 from preflight._rules import reading, setup, workers
+from preflight._step.state import Snapshot
+
+
+def open_split(name: str, job: Job, device: Device, journal: Journal, stack: contextlib.ExitStack) -> Split:
+    loader = job.loaders[name]
+
+    @functools.cache
+    def remember() -> None:
+        """Readers change only their own copies of the caller's dataset. This process changes the real one."""
+        parts = [loader.dataset, loader.collate_fn, loader.sampler, loader.batch_sampler]
+        stack.callback(Snapshot([*parts, *private_generators({"": parts}).values()], weights=False).restore)
+        stack.callback(restore_offsets, read_offsets())
+
+    def around_here() -> contextlib.AbstractContextManager[Any]:
+        if job.borrowed:
+            remember()
+        return device.active()
+
+    return stack.enter_context(Split(name, loader, job.settings, journal, around_here))
 
 
 def plan(split: Split, deadline: Deadline) -> bool:
@@ -36,27 +65,33 @@ def plan(split: Split, deadline: Deadline) -> bool:
     return finding is None or bool(split.plan.length) and not split.plan.failure
 
 
-def scan(split: Split, deadline: Deadline, digests: bool, disposable: bool) -> Scan:
-    """`disposable`: this process may be lost to a read, because a supervisor will report it."""
-    here = split.settings.checks.workers == 0 or not split.workers and _holds_connection(split)
+def scan(split: Split, job: Job, device: Device, deadline: Deadline, shared: bool = False) -> Scan:
+    """`shared`: the group's ranks have this same dataset, and each reads a part."""
+    share = (job.group.rank, job.group.size) if shared else (0, 1)
+    scan_once = functools.partial(_scan_once, split, digests=len(job.loaders) > 1, share=share)
+    here = _uses_cuda(split, device) or split.settings.checks.workers == 0
+    here = here or not split.workers and _holds_connection(split)
     split.use(split.here() if here else split.pool(split.reader_count()))
     try:
-        done = _scan_once(split, deadline, digests)
-        causes = {key: cause_of(fault, split, disposable) for key, fault in split.records.faults.items()}
+        done = scan_once(deadline)
+        # A process that is not the caller's may be lost to a read, because a supervisor will report that.
+        causes = {key: cause_of(fault, split, not job.borrowed) for key, fault in split.records.faults.items()}
         for cause, when in (("process", "in a worker"), ("company", "when two workers read at once")):
             failures = [split.records.faults[key].failure for key in causes if causes[key] == cause]
             if failures or cause == "process" and done.start_failure:
                 if done.start_failure:
                     split.report(workers.cannot_start(done.start_failure))
-                elif split.workers > (cause == "company"):
+                elif split.workers > (cause == "company") and not device.is_beyond(failures[0]):
                     split.report(workers.fails_in_workers(failures[0], when))
                 split.use(split.here() if cause == "process" else split.pool())
-                done, causes = _scan_once(split, deadline.share(1, at_least=2), digests), {}
+                done, causes = scan_once(deadline.share(1, at_least=2)), {}
                 break
     except KeyboardInterrupt:
         for key, fault in split.records.faults.items():
             split.report(reading.unreadable(fault, split), ("read", key), name_files=False)
         raise
+    if shared:
+        _pool_records(done, causes, job.group)
     for key, fault in split.records.faults.items():
         split.report(reading.unreadable(fault, split, causes.get(key) == "chance"), ("read", key))
     split.excluded |= split.records.failed | set(split.plan.past_end)
@@ -64,16 +99,48 @@ def scan(split: Split, deadline: Deadline, digests: bool, disposable: bool) -> S
     return done
 
 
-def _scan_once(split: Split, deadline: Deadline, digests: bool) -> Scan:
+def _scan_once(split: Split, deadline: Deadline, digests: bool, share: tuple[int, int]) -> Scan:
     try:
-        (done := Scan(split, deadline, digests)).carry_out()
+        (done := Scan(split, deadline, digests, share)).carry_out()
     except Unsendable as unsendable:
         part = None if unsendable.unpickling else unpicklable_part(split)
         split.report(workers.unpicklable(split, part and part[:2], unsendable.failure, unsendable.unpickling))
         split.method = "fork"  # so that the samples can still be checked
         split.use(split.pool(split.reader_count()))
-        (done := Scan(split, deadline, digests)).carry_out()
+        (done := Scan(split, deadline, digests, share)).carry_out()
     return done
+
+
+def _pool_records(done: Scan, causes: dict[object, str], group: Group) -> None:
+    split, started = done.split, time.monotonic()
+    parts = group.exchange(f"records/{split.name}", (split.records, causes, done.read_s), group.has_own_data)
+    for records, their_causes, read_s in (part for rank, part in enumerate(parts) if part and rank != group.rank):
+        split.records.absorb(records)
+        causes |= their_causes
+        done.read_s += read_s
+    done.seconds += time.monotonic() - started
+    split.journal.cover(split.name, scanned=split.records.scanned)
+
+
+def _uses_cuda(split: Split, device: Device) -> bool:
+    """No reader can, so such a dataset is read in this process. Nor can a forked worker, which is a fault."""
+    if not device.is_cuda:
+        return False
+    with contextlib.suppress(Lost), split.helper(Patience(3.0, 3.0), device) as helper:
+        if call(helper, touches_device, split.is_stream):
+            if split.workers and split.method == "fork":
+                split.report(workers.uses_cuda(split))
+            return True
+    return False
+
+
+def touches_device(desk: Desk, stream: bool) -> bool:
+    """A task."""
+
+    def form_a_batch() -> None:
+        desk.collate(list(stream_from(desk, 0, 1)) if stream else samples_for(desk, [0], {}, 0))
+
+    return bool(desk.recipe.guest.touches(form_a_batch))
 
 
 def unpicklable_part(split: Split) -> tuple[str, str, Failure] | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import time
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import torch
 from preflight._budget import Deadline
 from preflight._data.batches import Unclear
 from preflight._data.fields import map_leaves
-from preflight._rules import model, training
+from preflight._rules import model, resources, training
 from preflight._search.hunt import Fault, Hunt
 from preflight._search.screen import Bound
 from preflight._search.traits import Trait
@@ -45,8 +44,13 @@ class StepChecks:
         if not self.hunt.find_base() and self.hunt.width < self.split.plan.batch_size and not self.hunt.faults:
             self.hunt.width = self.split.plan.batch_size
             self.hunt.find_base()
+        while not self.hunt.base and not self.hunt.faults and self.out_of_memory and self.hunt.width > 1:
+            self.hunt.width, self.out_of_memory = self.hunt.width // 2, False  # the other checks can still be made
+            self.hunt.find_base()
         if not self.hunt.base:
-            if not self.hunt.faults and not self.out_of_memory:
+            if self.out_of_memory:
+                self.split.report(resources.out_of_memory(self.split.name, 1, 0, self.stepper.device.name))
+            elif not self.hunt.faults and not self.stepper.obstacle:
                 self.split.journal.skip("step", f"{self.split.name}: no batch could be formed")
             return False
         with contextlib.suppress(Unclear):
@@ -66,16 +70,17 @@ class StepChecks:
             for number in range(_OPENING_STEPS):
                 if number > 1 and self.hunt.deadline.passed:
                     break
-                batch, started = self._batch(base), time.perf_counter()
-                if failure := self.stepper.run(self.split.name, batch, self.hunt.base_seed, update, samples=base):
+                failure, seconds = self.stepper.timed(self.split.name, self._batch(base), self.hunt.base_seed, update)
+                if failure and failure.what == "OutOfMemoryError":
+                    break  # the memory stage reports it
+                if failure:
                     self._report_sequence(
                         Fault(failure, "later" if number else "always", base, self.hunt.base_seed),
                         [base] * number,
                         update,
                     )
                     return failure.phase in ("optimizer", "weight")
-                self.stepper.device.synchronize()
-                times.append(time.perf_counter() - started)
+                times.append(seconds)
         self.step_s = min(times) if times and self.hunt.width == self.split.plan.batch_size else None
         return True
 
@@ -147,7 +152,7 @@ class StepChecks:
         self.stepper.reset()
 
     def _passes_with_others(self, size: int) -> bool:
-        """A NaN in a tiny batch may come from its samples, as when none of their tokens is masked. Witnesses judge that."""
+        """A NaN in a tiny batch may come from its samples, as when no token is masked. Witnesses judge that."""
         others = typical_samples(self.data.batches)[: 8 * size].tolist()
         chunks = (others[start : start + size] for start in range(0, len(others), size))
         return all(self._trial(chunk, self.hunt.new_seed()) is None for chunk in chunks if len(chunk) == size)
@@ -216,7 +221,7 @@ class StepChecks:
             flagged = [
                 (n, c) for n, c in self.split.records.all_columns() if c.nonfinite is not None and c.nonfinite.any()
             ]
-            flagged.sort(key=lambda item: not (item[1].nonfinite & 1).any())  # type: ignore[operator]
+            flagged.sort(key=lambda item: not np.any(item[1].nonfinite & 1))  # type: ignore[operator]
             for name, column in flagged[:1]:
                 fault.trait = Trait(name, "nonfinite", "holds NaN or infinity", column.indices[column.nonfinite > 0])  # type: ignore[operator]
                 fault.samples = set(fault.trait.indices.tolist())

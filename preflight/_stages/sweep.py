@@ -67,7 +67,7 @@ def _parts(batch: list[int], width: int, checks: StepChecks) -> list[list[int]]:
 
 def _is_worth_going_on(checks: StepChecks, deadline: Deadline, swept: int, busy_s: float) -> bool:
     split, faults = checks.split, checks.hunt.faults
-    if checks.out_of_memory or sum(fault.scope != "samples" for fault in faults) > 4:
+    if checks.out_of_memory or checks.stepper.obstacle or sum(fault.scope != "samples" for fault in faults) > 4:
         return False
     if not split.has_error or split.settings.full or busy_s < 0.5:
         return True

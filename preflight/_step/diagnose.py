@@ -17,6 +17,7 @@ from preflight._step.operations import IndexGuard, Limit
 from preflight._step.provenance import storage_of, tensors_in
 from preflight._step.stepper import StepFailure
 from preflight._step.trace import Invocation, Trace, describe, shapes
+from preflight._torch import TorchDispatchMode
 from preflight._words import shortened
 
 # The attribute in which a layer states the size that it takes, and the dimension that must have it.
@@ -48,7 +49,7 @@ def diagnose(failure: StepFailure, trace: Trace, batch: Any) -> Diagnosis:
     elif failure.what == "OutOfMemoryError":
         result.cause = "memory"
     elif trace.stepper.device.is_refusal(failure):
-        result.cause, result.detail = "device", trace.stepper.device.refusal_details()
+        result.cause, result.detail = "device", trace.stepper.device.refusal_details(trace.stepper.job.model)
     elif failure.phase in ("backward", "optimizer"):
         shape, connected = trace.stepper.last_loss
         result.detail = {"elements": shape.numel() if shape else 1, "detached": not connected}
@@ -60,8 +61,13 @@ def diagnose(failure: StepFailure, trace: Trace, batch: Any) -> Diagnosis:
     elif call := _fatal_call(trace, failure) or (innermost if innermost and _is_torchs(innermost.function) else None):
         with torch.no_grad():
             _explain_call(result, call, trace, failure)
+    elif innermost and isinstance(innermost.function, torch.jit.ScriptModule):
+        with torch.no_grad():
+            _explain_script(result, innermost, trace)
     elif innermost and failure.what in ("AssertionError", "ValueError") and _names_a_size(failure, innermost):
         result.cause, result.got = "shape", shapes(innermost.args)
+    if not failure.text and trace.failed_call:  # TorchScript drops the text of what is raised under a mode
+        result.detail["text"] = shortened(trace.failed_call.error)
     return result
 
 
@@ -124,6 +130,36 @@ def _explain_call(result: Diagnosis, call: Invocation, trace: Trace, failure: St
             result.detail["also_dtype"] = str(weights[0].dtype).removeprefix("torch.")
     result.field = next((name for tensor in (culprit, *data) for name in trace.provenance.fields(tensor)), None)
     result.detail["direct"] = trace.provenance.is_direct(culprit)
+
+
+def _explain_script(result: Diagnosis, call: Invocation, trace: Trace) -> None:
+    """It failed before any kernel ran, and its layers take no hooks. So the whole call is tried with other dtypes."""
+    data = list(tensors_in(call.args))
+    if (remedy := _remedy_by_dtype(call, data, list(call.function.parameters())[:1])) is None:
+        return
+    culprit, dtype = remedy
+    with _Storages() as seen:
+        _works(call, lambda tensor: _recast(tensor, dtype) if tensor is culprit else tensor)
+    owners = {storage_of(p): name.rpartition(".")[0] for name, p in trace.stepper.parameters.items()}
+    if layer := next((owners[s] for s in seen.storages if s in owners and s not in trace.used), None):
+        module = dict(trace.stepper.job.model.named_modules()).get(layer)
+        result.module, result.layer = layer, getattr(module, "original_name", "")
+    result.cause, result.got, result.wanted = "dtype", describe(culprit), str(dtype).removeprefix("torch.")
+    result.field = next(iter(trace.provenance.fields(culprit)), None)
+    result.detail = {
+        "bytes": culprit.dtype == torch.uint8 and culprit.ndim >= 3,
+        "direct": trace.provenance.is_direct(culprit),
+    }
+
+
+class _Storages(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.storages: list[Any] = []
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.storages += [storage_of(tensor) for tensor in tensors_in(args) if tensor.requires_grad]
+        return operation(*args, **(kwargs or {}))
 
 
 def _remedy_by_dtype(

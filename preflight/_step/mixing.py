@@ -18,7 +18,7 @@ from preflight._data.fields import children, rebuilt, tensors
 from preflight._seeds import seed_globals
 from preflight._step.provenance import tensors_in
 from preflight._step.stepper import Stepper
-from preflight._torch import BatchNorm, LossModule, TorchDispatchMode, eagerly, operation_name
+from preflight._torch import BatchNorm, LossModule, TorchDispatchMode, operation_name
 
 SIZES = (6, 4)
 _REPLACEMENTS = {0: [0, 1, 1, 1, 1, 1], 5: [4, 4, 4, 4, 4, 5]}  # in order, for batches that are sorted by length
@@ -127,7 +127,7 @@ class _Probe:
         seed_globals(seed)
         stepper.device.seed(seed)
         try:
-            with stepper.device.active(), torch.no_grad(), eagerly(), register_module_forward_hook(note):
+            with stepper.guarded(), torch.no_grad(), register_module_forward_hook(note):
                 args, kwargs = _copied(inputs)
                 with watch or contextlib.nullcontext():
                     self._module(*args, **kwargs)
@@ -202,7 +202,7 @@ def _differs(plain: Any, changed: Any, small: Any, rows: list[int], compared: An
         actual = after.movedim(axis, 0)[list(compared)].double().nan_to_num(0, 0, 0)
         finite = before.double().nan_to_num(0, 0, 0).clamp(-1e4, 1e4)
         rounding = max(3e-4, 30 * torch.finfo(before.dtype).eps) * finite.abs().max()
-        if (expected - actual).abs().max() > max(rounding, 0.01 * finite.std(axis).mean(), 1e-7):
+        if (expected - actual).abs().max() > max(rounding.item(), 0.01 * finite.std(axis).mean().item(), 1e-7):
             return True
     return False
 

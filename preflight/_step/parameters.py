@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from preflight._data.objects import reachable
+from preflight._data.objects import reachable, tidy_path
 from preflight._failure import is_users
 from preflight._step.stepper import Stepper
 from preflight._step.trace import Trace
@@ -47,7 +47,7 @@ def find_untrained(stepper: Stepper, trace: Trace) -> Iterator[Untrained]:
     if strays:
         for path, value in reachable({"model": stepper.job.model}, most=200_000, code=False):
             if id(value) in strays:
-                groups.setdefault("unregistered", {})[_tidy(path)] = value
+                groups.setdefault("unregistered", {})[tidy_path(path)] = value
         for module in trace.made:
             for name, parameter in module.named_parameters(recurse=False):
                 if id(parameter) in strays and "unregistered" not in groups:
@@ -75,7 +75,3 @@ def _belongs_to_library(stepper: Stepper, name: str) -> bool:
 def _without_numbers(name: str) -> str:
     """Experts, or the heads of tasks, are numbered siblings. So are a Sequential's layers, but those always run."""
     return re.sub(r"\d+", "#", name)
-
-
-def _tidy(path: str) -> str:
-    return re.sub(r"\._(?:modules|parameters)\['(.*?)'\]", r".\1", path).removeprefix("model.")

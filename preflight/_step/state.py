@@ -14,20 +14,23 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
+from torch.utils.data import ConcatDataset, Subset
 
 from preflight._data.objects import GENERATORS, attributes, generator_state, set_generator_state
 from preflight._failure import is_users
 
 _ATOMS = (str, bytes, int, float, type(None))
-_OWNED = (torch.nn.Module, torch.optim.Optimizer, types.SimpleNamespace, argparse.Namespace)
+_TRAINING_STATE = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+_OWNED = (*_TRAINING_STATE, types.SimpleNamespace, argparse.Namespace, Subset, ConcatDataset)
 _MOST_COPIED_BYTES = 2**28  # of a tensor or an array that is not a parameter: a larger one is a table, not state
+_MOST_IN_ALL = 2**30
 
 
 class Snapshot:
-    """Follows modules, optimizers, containers and objects of the user's own classes. Copies of values are on the CPU."""
+    """Follows modules, optimizers, containers and objects of the user's own classes. Its copies are on the CPU."""
 
-    def __init__(self, roots: Iterable[Any], weights: bool, skip: Iterable[Any] = (), copies: bool = True) -> None:
-        self._weights, self._copies = weights, copies
+    def __init__(self, roots: Iterable[Any], weights: bool, skip: Iterable[Any] = ()) -> None:
+        self._weights, self._room = weights, _MOST_IN_ALL
         self._undo: list[Callable[[], object]] = []
         self._pending = list(roots)
         owners = {id(root) for root in self._pending}
@@ -44,11 +47,11 @@ class Snapshot:
                 undo()
 
     def _remember(self, value: Any, is_root: bool) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         if issubclass(kind, torch.Tensor):
             self._remember_tensor(value)
         elif kind is np.ndarray:
-            if self._copies and value.flags.writeable and value.nbytes <= _MOST_COPIED_BYTES:
+            if value.flags.writeable and self._has_room_for(value.nbytes):
                 self._undo.append(functools.partial(np.copyto, value, value.copy()))
         elif issubclass(kind, GENERATORS):
             with contextlib.suppress(NotImplementedError):  # SystemRandom has no state
@@ -67,14 +70,23 @@ class Snapshot:
         elif kind is types.FunctionType:
             self._remember_closure(value)
         elif is_root or issubclass(kind, _OWNED) or _is_users_class(kind):
-            self._undo.append(lambda: type(value) is kind or object.__setattr__(value, "__class__", kind))
+            self._undo.append(lambda: None if type(value) is kind else object.__setattr__(value, "__class__", kind))
             self._pending.append(attributes(value))
             if isinstance(value, torch.jit.ScriptModule):  # its tensors are held in C++
                 self._pending += [*value.parameters(), *value.buffers(), *value.children()]
                 self._undo.append(functools.partial(setattr, value, "training", value.training))
 
+    def _has_room_for(self, count: int) -> bool:
+        fits = count <= min(_MOST_COPIED_BYTES, self._room)
+        self._room -= count * fits
+        return fits
+
     def _remember_closure(self, function: types.FunctionType) -> None:
-        for cell in function.__closure__ or () if is_users(function.__code__.co_filename) else ():
+        if not is_users(function.__code__.co_filename):
+            return
+        named = map(function.__globals__.get, function.__code__.co_names)
+        self._pending += [value for value in named if issubclass(type(value), _TRAINING_STATE + GENERATORS)]
+        for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # an empty cell
                 self._pending.append(cell.cell_contents)
                 self._undo.append(functools.partial(setattr, cell, "cell_contents", cell.cell_contents))
@@ -83,14 +95,11 @@ class Snapshot:
         kind, data = type(tensor), tensor.data
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         copy = None
-        if self._copies and not is_lazy(tensor) and not tensor.is_meta and tensor.is_leaf:
-            wanted = (
-                self._weights
-                if is_parameter
-                else self._weights or data.numel() * data.element_size() <= _MOST_COPIED_BYTES
-            )
+        if not is_lazy(tensor) and not tensor.is_meta and tensor.is_leaf:
+            wanted = self._weights or not is_parameter and self._has_room_for(data.numel() * data.element_size())
             copy = data.to("cpu", copy=True) if wanted else None
         leaf = (tensor.grad, tensor.requires_grad) if tensor.is_leaf else None
+        self._pending += [leaf[0]] if leaf and self._weights else []
 
         def undo() -> None:
             if leaf is not None and tensor.is_leaf:

@@ -12,11 +12,15 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from preflight._data.batches import Unclear
 from preflight._data.fields import tensors
 from preflight._failure import Failure
 from preflight._gpu.device import Device
 from preflight._job import Job
 from preflight._journal import Activity, Journal
+from preflight._patch import patched
+from preflight._ranks.group import world_size
+from preflight._ranks.solo import NeedsOtherRanks, NoCollectives
 from preflight._seeds import seed_globals
 from preflight._step.operations import IndexGuard
 from preflight._step.state import Snapshot
@@ -46,10 +50,10 @@ class _NotFinite(Exception):
 class Stepper:
     def __init__(self, job: Job, device: Device, journal: Journal) -> None:
         self.job, self.device, self._journal = job, device, journal
-        self.modules = [part for part in (job.model, job.loss) if isinstance(part, torch.nn.Module)]
+        self.modules = job.modules
+        self.obstacle: str | None = None  # why no step can be run here, through no fault of the job
+        self._in_group = world_size() > 1
         with device.active():
-            for module in self.modules:
-                device.place(module)
             self.optimizer = job.make_optimizer()
         self.names: dict[torch.nn.Module, str] = {module: name for name, module in job.model.named_modules()}
         self.parameters = dict(job.model.named_parameters())
@@ -62,7 +66,7 @@ class Stepper:
         self.backward_count = 0
         self.loss: Any = None  # of the step that is running
         self.last_loss: tuple[torch.Size | None, bool] = None, False  # its shape, and whether it required grad
-        self._phase = "forward"
+        self._phase, self._is_timed = "forward", False
         self._split: str | None = None
         self._slowest_s: float | None = None
         self._progress_at = 0.0
@@ -76,6 +80,38 @@ class Stepper:
 
     def run(
         self, split: str, batch: Any, seed: int, update: bool = False, watch: Watch | None = None, samples: Any = ()
+    ) -> StepFailure | None:
+        """Raises Unclear once there is an obstacle."""
+        failure = None if self.obstacle else self._attempt(split, batch, seed, update, watch, samples)
+        if failure and self.device.is_beyond(failure):
+            reason = f"the simulated GPU cannot run {failure.source or 'the step'} ({failure})"
+            if self.device.stand_down():
+                self._journal.skip("device-mismatch", reason)
+                return self.run(split, batch, seed, update, watch, samples)
+            self.obstacle = reason
+        elif failure and failure.what == NeedsOtherRanks.__name__:
+            self.obstacle = f"it calls {failure.text}, and the ranks cannot search for a fault in step with each other"
+        if self.obstacle:
+            self._journal.skip("step", self.obstacle)
+            raise Unclear
+        return failure
+
+    def timed(self, split: str, batch: Any, seed: int, update: bool) -> tuple[StepFailure | None, float]:
+        """For a batch that has passed before, so that it can run without the guards that would slow it."""
+        failures = []
+        with patched([(self, "_is_timed", self._slowest_s is not None)]):
+            seconds = self.device.timed(lambda: failures.append(self.run(split, batch, seed, update)))
+        return failures[0], seconds
+
+    def guarded(self) -> contextlib.ExitStack:
+        """Around whatever calls the model."""
+        stack = contextlib.ExitStack()
+        for context in (self.device.active, eagerly, *[NoCollectives] * self._in_group):
+            stack.enter_context(context())
+        return stack
+
+    def _attempt(
+        self, split: str, batch: Any, seed: int, update: bool, watch: Watch | None, samples: Any
     ) -> StepFailure | None:
         limit = self._limit_s()
         activity = Activity("forward-error", "running a step", limit, split, tuple(samples))
@@ -113,9 +149,10 @@ class Stepper:
         self.set_mode(split)
         seed_globals(seed)
         self.device.seed(seed)
-        with self.device.active(), torch.set_grad_enabled(training), eagerly():
+        with self.guarded(), torch.set_grad_enabled(training):
             batch = job.move_batch(batch, self.device)
-            with watch(batch) if watch else IndexGuard() if self.device.needs_guard else contextlib.nullcontext():
+            guard = IndexGuard if self.device.needs_guard and not self._is_timed else contextlib.nullcontext
+            with watch(batch) if watch else guard():
                 with self.device.autocast(job.settings.precision):
                     result = job.steps[split](job.model, batch)
                 self.loss = loss = self._loss_of(result, split)

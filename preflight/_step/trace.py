@@ -22,7 +22,7 @@ from preflight._failure import users_line
 from preflight._search.screen import Bound
 from preflight._step.losses import LossDoubt, doubt_about
 from preflight._step.operations import Limit, enforce, limits_of
-from preflight._step.provenance import Provenance, tensors_in
+from preflight._step.provenance import Provenance, storage_of, tensors_in
 from preflight._step.stepper import Stepper
 from preflight._torch import TorchDispatchMode, operation_name
 
@@ -61,6 +61,7 @@ class Trace:
     in_backward: Place | None = None  # the forward call whose gradient is being worked out
     leaves: list[torch.Tensor] = field(default_factory=list)  # of the loss's graph
     made: set[torch.nn.Module] = field(default_factory=set)  # modules that were given parameters during the step
+    used: set[torch.UntypedStorage | None] = field(default_factory=set)  # the weights that kernels were given
     called: set[torch.nn.Module] = field(default_factory=set)
 
     @contextlib.contextmanager
@@ -132,9 +133,10 @@ class _Calls(TorchFunctionMode):
             trace.failed_call = Invocation(function, args, kwargs, trace.place(name), str(error))
             raise
         for output in tensors_in(result):
-            if output.grad_fn is not None and "preflight" not in output.grad_fn.metadata:
-                output.grad_fn.metadata["preflight"] = place = trace.place(name)
-                output.grad_fn.register_prehook(lambda _, place=place: setattr(trace, "in_backward", place))
+            node: Any = output.grad_fn
+            if node is not None and "preflight" not in node.metadata:
+                node.metadata["preflight"] = place = trace.place(name)
+                node.register_prehook(lambda _, place=place: setattr(trace, "in_backward", place))
         return result
 
     def _inspect(self, name: str, args: Any, kwargs: Any) -> None:
@@ -168,9 +170,12 @@ class _Operations(TorchDispatchMode):
             trace.failed_call = Invocation(operation, args, kwargs, trace.place(name), str(error))
             raise
         with suspended():
+            trace.used.update(storage_of(t) for t in tensors_in(args) if t.is_leaf and t.requires_grad)
             trace.provenance.follow(name, args, kwargs, result)
             if before < 2 and (after := _worst(result)) > before:
                 place = trace.in_backward or trace.place(name)
+                if trace.in_backward and before == 1 and trace.last_infinity:
+                    place = trace.last_infinity  # an infinite gradient becomes NaN at the next zero that it meets
                 trace.first_nan, trace.last_infinity = (place, None) if after == 2 else (None, place)
         return result
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import functools
 import os
 import signal
 import sys
@@ -20,15 +21,17 @@ from preflight._config.schema import Config
 from preflight._errors import ConfigError
 from preflight._journal import Entry, Journal
 from preflight._lifeline import end_with_pipe
+from preflight._settings import BenchOptions
 
+_ARRIVAL_S = 300.0
 IMPORTING_MAIN = "PREFLIGHT_IMPORTING_MAIN"
 
 
 @dataclass
 class Order:
     config: Config
-    bench: dict[str, Any] | None = None  # the options of `preflight bench`; None for the whole check
-    pictures: bool = False
+    bench: BenchOptions | None = None  # None for the whole check
+    may_join: bool = False  # the group of a launcher such as torchrun
     main_file: str | None = None  # the caller's script, for targets in __main__
 
 
@@ -73,9 +76,29 @@ def _uninterrupted(send: Callable[[Entry], None]) -> Callable[[Entry], None]:
 
 
 def _carry_out(order: Order, journal: Journal) -> None:
+    from preflight._ranks import launch
+    from preflight._ranks.group import joined
+    from preflight._ranks.verdict import together
+    from preflight._rules import ranks
+
+    settings = order.config.settings
+    if order.may_join and launch.is_launched():
+        try:
+            launch.join_launchers_group()
+        except (RuntimeError, ValueError) as error:
+            journal.finding(ranks.no_rendezvous(error))
+            return
+    elif (settings.machine.world_size or 1) > 1:
+        launch.pretend(0, 1)  # a DistributedSampler can then be built, and a dataset that shards itself is whole
+    with joined(_ARRIVAL_S) as group:
+        together(group, settings.checks, journal, functools.partial(_build_and_check, order, group))
+
+
+def _build_and_check(order: Order, group: Any, journal: Journal) -> None:
     from preflight._config.build import Builder, enter_folder
     from preflight._gpu.choose import choose_device
     from preflight._runner import run_stages
+    from preflight._throughput.bench import run_bench
 
     if order.main_file:
         os.environ[IMPORTING_MAIN] = "1"
@@ -83,6 +106,10 @@ def _carry_out(order: Order, journal: Journal) -> None:
     enter_folder(order.config)
     started = time.monotonic()
     device = choose_device(order.config.settings, journal)
-    job = Builder(order.config, device, journal).job()
+    job = Builder(order.config, device, journal).job(("train",) if order.bench else ("train", "val"))
+    job.group = group
     journal.record("timings", build_s=round(time.monotonic() - started, 3))
-    run_stages(job, device, journal)
+    if order.bench:
+        run_bench(job, device, journal, order.bench)
+    else:
+        run_stages(job, device, journal)

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -29,6 +29,10 @@ _BOOT = (
     "from preflight._supervisor.child import main; main(*ends)"
 )
 _GRACE_S = 3.0
+# Readers take the cores while a step runs, and a thread that spins while it waits then slows it twentyfold.
+_DEFAULTS = {"OMP_WAIT_POLICY": "PASSIVE"}
+# A training script that the config imports may itself call the hook.
+_FORCED = {"PREFLIGHT": "0", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
 
 
 @dataclass
@@ -36,18 +40,21 @@ class Outcome:
     report: Report
     interrupt: int | None = None  # the signal's number
     own_failure: str | None = None
+    is_shown_elsewhere: bool = False  # by rank 0
 
 
 def supervise(order: Order, show_progress: ShowProgress | None = None, show_output: bool = False) -> Outcome:
     ledger = Ledger(order.config.settings.checks, show_progress)
-    with _noting_interrupts() as interrupts, _started(show_output) as child:
+    with _noting_interrupts(lambda: ledger.settled is not None) as interrupts, _started(show_output) as child:
         with contextlib.suppress(OSError):  # a child that is already dead is reported below
             child.connection.send(order)
         ending = _listen(child, ledger, interrupts)
+        if ledger.settled:
+            return Outcome(ledger.report(), None, ledger.own_failure, is_shown_elsewhere=ledger.rank > 0)
         if interrupts:
             ledger.cut_short = "interrupted"
         elif ending != "finished":
-            _report_loss(child, ledger, ending)
+            _report_loss(child, ledger, ending, str(order.config.folder))
     return Outcome(ledger.report(), interrupts[0] if interrupts else None, ledger.own_failure)
 
 
@@ -77,8 +84,7 @@ def _started(show_output: bool) -> Iterator[_Child]:
             stderr=subprocess.STDOUT,
             pass_fds=ends,
             start_new_session=True,
-            # A training script that the config imports may itself call the hook.
-            env=os.environ | {"PREFLIGHT": "0", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"},
+            env=_DEFAULTS | os.environ | _FORCED,
         )
         theirs.close()
         os.close(their_lifeline)
@@ -105,7 +111,7 @@ def _listen(child: _Child, ledger: Ledger, interrupts: list[int]) -> str:
     """Returns "finished", "crash" or "hang"."""
     give_up_at = None
     while True:
-        if interrupts and give_up_at is None:
+        if interrupts and give_up_at is None and not ledger.settled:
             give_up_at = time.monotonic() + _GRACE_S
             child.process.send_signal(signal.SIGINT)
         if give_up_at and (time.monotonic() > give_up_at or len(interrupts) > 1):
@@ -130,7 +136,7 @@ def _listen(child: _Child, ledger: Ledger, interrupts: list[int]) -> str:
             ledger.take(entry)
 
 
-def _report_loss(child: _Child, ledger: Ledger, how: str) -> None:
+def _report_loss(child: _Child, ledger: Ledger, how: str, folder: str) -> None:
     from preflight._rules.setup import never_came_back
 
     if how == "hang":
@@ -139,7 +145,7 @@ def _report_loss(child: _Child, ledger: Ledger, how: str) -> None:
     time.sleep(0.05)  # its last words may still be in the pipe
     child.stacks.seek(0)
     what = "no answer" if how == "hang" else describe_exit(child.process.returncode)
-    failure = Failure.dumped(how, what, child.stacks.read().decode(errors="replace"))
+    failure = Failure.dumped(how, what, child.stacks.read().decode(errors="replace"), folder)
     output = child.output.decode(errors="replace").strip()
     if ledger.activity is None:
         ledger.failed("\n".join([f"The checking process ended with {what}.", *failure.stack, output]))
@@ -149,7 +155,7 @@ def _report_loss(child: _Child, ledger: Ledger, how: str) -> None:
 
 
 @contextlib.contextmanager
-def _noting_interrupts() -> Iterator[list[int]]:
+def _noting_interrupts(is_settled: Callable[[], bool]) -> Iterator[list[int]]:
     received: list[int] = []
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
@@ -157,4 +163,5 @@ def _noting_interrupts() -> Iterator[list[int]]:
         yield received
     finally:
         for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+            # Once one rank exits with a no-go, torchrun ends the others, which are about to give the same verdict.
+            signal.signal(number, signal.SIG_IGN if is_settled() else handler or signal.SIG_DFL)

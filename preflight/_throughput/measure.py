@@ -49,6 +49,11 @@ class Iteration:
         return waits[: len(waits) - len(waits) % max(1, self.workers) or len(waits)]
 
     @property
+    def startup_s(self) -> float:
+        """How much longer the first batch took to come than reading it does."""
+        return max(0.0, self.arrivals[0] - self.waits.mean() * max(1, self.workers)) if self.arrivals else 0.0
+
+    @property
     def samples_per_s(self) -> float:
         return float(self.batch_size / max(self.waits.mean(), 1e-9))
 
@@ -101,7 +106,7 @@ def _own_copy(desk: Desk, options: dict[str, Any]) -> Any:
     loader: Any = desk.loader
     desk.memory["persistent workers"] = take_persistent_workers(loader)
     # The parent's fork server is not this process's child, so it cannot be used from here.
-    multiprocessing.forkserver._forkserver.__init__()  # type: ignore[attr-defined]
+    multiprocessing.forkserver._forkserver.__init__()  # type: ignore[attr-defined, misc]
     context = options.pop("multiprocessing_context", None)
     # Pinning needs CUDA, which a forked process cannot use.
     vars(loader).update(options, pin_memory=False)

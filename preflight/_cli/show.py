@@ -1,0 +1,39 @@
+"""preflight show: read one sample in this process, where a debugger works."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from preflight._errors import ConfigError
+from preflight._report.files import require_writable
+
+_PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".webp")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file; the code that it names is run")
+    parser.add_argument("index", metavar="INDEX", type=index, help="the sample's index, or its position in a stream")
+    parser.add_argument("overrides", metavar="key.path=value", nargs="*", help="replaces a value of the config")
+    parser.add_argument("--split", type=str.lower, choices=("train", "val"), default="train", help="default: train")
+    parser.add_argument("--image", metavar="FILE", type=Path, help="save the sample's images as one picture")
+
+
+def carry_out(options: argparse.Namespace) -> int:
+    from preflight._config.load import load
+
+    image = options.image and options.image.expanduser().absolute()
+    if image:
+        require_writable(image, "--image")
+        if image.suffix.lower() not in _PICTURES:
+            raise ConfigError(f"--image {options.image}: the name must end in one of {', '.join(_PICTURES)}")
+    config = load(options.config, options.overrides)
+
+    from preflight._show import show_sample
+
+    return 0 if show_sample(config, options.split, options.index, image) else 1
+
+
+def index(text: str) -> int:
+    """Reports print large numbers with commas."""
+    return int(text.replace(",", ""))

@@ -1,0 +1,187 @@
+"""One sample, beside a typical one, with the value after each transform."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from preflight._config.build import Builder, enter_folder
+from preflight._config.schema import Config
+from preflight._data.chunks import stream_from
+from preflight._data.describe import Description
+from preflight._data.desk import DESCRIBING, OURS, Desk
+from preflight._data.fields import as_array, leaves
+from preflight._data.files import listed_files
+from preflight._data.order import SpreadOrder
+from preflight._data.plan import survey
+from preflight._data.pool import Patience, call
+from preflight._data.reader import Lost
+from preflight._data.split import Split
+from preflight._data.transforms import watching_transforms
+from preflight._errors import ConfigError
+from preflight._failure import Failure
+from preflight._gpu.device import Device
+from preflight._journal import Journal
+from preflight._patch import patched
+from preflight._pictures import as_picture, encoded
+from preflight._report import terminal
+from preflight._report.files import write_whole
+from preflight._report.ledger import Ledger
+from preflight._seeds import seed_globals
+from preflight._words import printable, shortened
+
+_COMPARED = 15
+Fields = dict[str, tuple[str, str]]  # each field's type and shape, and its values
+
+
+def show_sample(config: Config, name: str, index: int, image: Path | None) -> bool:
+    """Returns whether it could be read."""
+    if (split := _built(config, name)) is None:
+        return False
+    length = split.plan.length
+    index += length if index < 0 and length else 0
+    if index < 0 or length is not None and index >= length:
+        raise ConfigError(f"there is no sample {index:,}" + (f": {name} has {length:,}" if length else ""))
+    typical = _typical(split, index)
+    _say(f"{name} sample {index:,}" + (f" of {length:,}" if length else ""))
+    with contextlib.suppress(Exception):
+        for path in listed_files(split.loader.dataset, index):
+            _say(f"file  {path}")
+    steps: list[list[str]] = []
+    try:
+        sample = _read(split, index, steps)
+        fields = fields_of(sample)
+    except ConfigError:
+        raise
+    except Exception as error:
+        failure = Failure.caught(error)
+        _table(["transform", "gives"], steps)
+        _say("", *(f"  {line}" for line in failure.stack), f"Reading it raises {failure}")
+        return False
+    _table(["transform", "gives"], steps)
+    number, usual = typical or (None, {})
+    rows = []
+    for field in fields | usual:
+        own, other = fields.get(field, ("missing", "")), usual.get(field, ("missing", ""))
+        rows.append([field or "(sample)", " ".join(own)])
+        rows[-1] += [" ".join(other), "<- differs" * (own[0] != other[0])] if typical else []
+    _table(["field", "this sample", *([f"a typical one ({number:,})", ""] if typical else [])], rows)
+    if image:
+        _save(sample, image)
+    return True
+
+
+def fields_of(sample: Any) -> Fields:
+    description, values = Description(), dict(itertools.islice(leaves(sample), 1000))
+    description.add([sample], np.zeros(1, np.int64))
+    found = {}
+    for (field, kind), (column,) in description.columns.items():
+        if kind.category == "container" and column.dims.all():
+            continue
+        label, words = kind.label(None if kind.category == "text" else tuple(column.dims[0].tolist())), ""
+        if kind.category == "text" and field in values:
+            words = shortened(repr(values[field]), 40)
+        elif column.low is not None and column.high is not None and column.nonfinite is not None:
+            ends = [f"{end[0]:.6g}" for end in (column.low, column.high) if not np.isnan(end[0])]
+            flags = [flag for bit, flag in ((1, "NaN"), (2, "infinity")) if column.nonfinite[0] & bit]
+            words = " and ".join(filter(None, [" to ".join(dict.fromkeys(ends)), *flags]))
+        found[field] = label, words
+    return found
+
+
+def describe_others(desk: Desk, index: int, stream: bool) -> Fields:
+    """A task."""
+    try:
+        sample = list(stream_from(desk, index, 1))[0] if stream else desk.read(index)
+        with desk.phase(DESCRIBING):
+            return fields_of(sample)
+    except Exception:
+        return {}
+
+
+def _built(config: Config, name: str) -> Split | None:
+    os.environ["PREFLIGHT"] = "0"  # a training script that the config imports may itself call the hook
+    enter_folder(config)
+    ledger = Ledger(config.settings.checks)
+    builder = Builder(config, Device(), journal := Journal(ledger.take))
+    builder.import_targets()
+    if (loader := builder.loader(name)) is None:
+        if ledger.report().ok:
+            raise ConfigError("--split val: the config has no val_dataset")
+        terminal.show(ledger.report())
+        return None
+    split = Split(name, loader, config.settings, journal)
+    split.plan = call(split.here(), survey, 1.0)
+    split.recipe.keys = split.plan.keys
+    return split
+
+
+def _typical(split: Split, index: int) -> tuple[int, Fields] | None:
+    """The others are read in a process that can be lost, since they may be worse than the one that was asked for."""
+    others = range(_COMPARED) if split.is_stream else SpreadOrder(split.plan.length or 0, 0).take(_COMPARED)
+    found: dict[int, Fields] = {}
+    with split.helper(Patience(5.0, 10.0)) as helper, _silenced(), contextlib.suppress(Lost):
+        for other in (other for other in others if other != index or split.is_stream):
+            if fields := call(helper, describe_others, other, split.is_stream):
+                found[other] = fields
+    found.pop(index, None)
+    kinds = {number: str([(field, label) for field, (label, _) in fields.items()]) for number, fields in found.items()}
+    commonest = Counter(kinds.values()).most_common(1)
+    return next(((number, found[number]) for number, kind in kinds.items() if kind == commonest[0][0]), None)
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """For readers that are forked inside: their prints and breakpoints are not this sample's."""
+    sys.stdout.flush()
+    with open(os.devnull, "w") as nowhere, patched([(sys, "stdout", nowhere), (sys, "breakpointhook", lambda: None)]):
+        yield
+
+
+def _read(split: Split, index: int, steps: list[list[str]]) -> Any:
+    def watch(name: str, run: Callable[[], Any]) -> Any:
+        steps.append([name, "FAILS"])
+        result = run()
+        steps[-1][1] = ", ".join(" ".join(parts) for parts in itertools.islice(fields_of(result).values(), 3))
+        return result
+
+    desk = Desk(split.recipe, [0, -1, OURS])
+    seed_globals(split.settings.seed)
+    with watching_transforms(split.loader.dataset, watch):
+        if not split.is_stream:
+            return desk.read(index)
+        for position, sample in enumerate(stream_from(desk, 0, index + 1)):
+            if position == index:
+                return sample
+            steps.clear()
+    raise ConfigError(f"there is no sample {index:,}: the stream ends before it")
+
+
+def _save(sample: Any, path: Path) -> None:
+    pictures = [picture for _, leaf in leaves(sample) if (picture := as_picture(as_array(leaf))) is not None][:8]
+    if not pictures:
+        raise ConfigError("--image: no field of this sample looks like an image")
+    height = max(len(picture) for picture in pictures)
+    padded = [np.pad(p.repeat(3 // p.shape[2], 2), ((0, height - len(p)), (0, 0), (0, 0))) for p in pictures]
+    write_whole(path, encoded(np.concatenate(padded, axis=1), path.suffix.lower()))
+    _say("", f"Wrote {path}")
+
+
+def _table(head: list[str], rows: list[list[str]]) -> None:
+    if rows:
+        cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in (head, *rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        _say("", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def _say(*lines: str) -> None:
+    text = printable("\n".join(lines))
+    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)

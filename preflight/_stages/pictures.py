@@ -1,0 +1,48 @@
+"""Small pictures of the samples at fault and of normal ones, for the report's page."""
+
+from __future__ import annotations
+
+import contextlib
+
+import numpy as np
+
+from preflight._data.batches import Batches, Unclear, samples_for
+from preflight._data.desk import DESCRIBING, Desk
+from preflight._data.fields import as_array, leaves
+from preflight._data.pool import call
+from preflight._data.reader import Lost
+from preflight._journal import Journal
+from preflight._pictures import as_picture
+
+_SIDE, _AT_FAULT, _NORMAL, _MOST_FINDINGS = 160, 4, 2, 6
+Pictures = dict[str, tuple[np.ndarray, str]]  # by field, each with a caption
+
+
+def record_pictures(batches: Batches, journal: Journal) -> None:
+    split, records = batches.split, batches.split.records
+    if not split.blamed or not any(column.kind.ndim >= 2 for _, column in records.all_columns()):
+        return
+    blamed = [finding.samples or [] for finding in split.blamed.values()]
+    readable = ([index for index in samples[:64] if index not in records.failed] for samples in blamed[:_MOST_FINDINGS])
+    at_fault = [index for samples in readable for index in samples[:_AT_FAULT]]
+    normal = batches.at_hand(records.indices()[:4096])
+    normal = np.setdiff1d(normal, [index for samples in blamed for index in samples])[:_NORMAL].tolist()
+    found = {}
+    for index in dict.fromkeys(at_fault + normal) if at_fault else ():
+        with contextlib.suppress(Unclear, Lost):
+            found[index] = call(split.readers, pictures_of, *batches.arguments([index], 0))
+    journal.record("pictures", **{split.name: {"samples": found, "normal": normal}})
+
+
+def pictures_of(desk: Desk, indices: list[int], kept: dict[int, bytes], seed: int) -> Pictures:
+    """A task."""
+    found: Pictures = {}
+    with contextlib.suppress(Exception):
+        sample = samples_for(desk, indices, kept, seed)[0]
+        with desk.phase(DESCRIBING):
+            for name, leaf in leaves(sample):
+                if (array := as_array(leaf)) is not None and len(found) < 4:
+                    if (picture := as_picture(array, _SIDE)) is not None:
+                        span = f"{np.fmin.reduce(array, None):.3g} to {np.fmax.reduce(array, None):.3g}"
+                        found[name] = picture, f"{array.dtype}{list(array.shape)}, {span}"
+    return found

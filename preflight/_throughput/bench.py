@@ -1,0 +1,153 @@
+"""The stages of `preflight bench`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any
+
+import numpy as np
+
+from preflight._budget import Deadline
+from preflight._data import host
+from preflight._data.batches import Batches, Unclear
+from preflight._data.files import files_of
+from preflight._data.pool import call
+from preflight._data.reader import Lost
+from preflight._data.split import Split
+from preflight._gpu.device import Device
+from preflight._gpu.weightless import is_weightless
+from preflight._job import Job
+from preflight._journal import Journal
+from preflight._rules import model, resources
+from preflight._settings import BenchOptions
+from preflight._stages import reading
+from preflight._stages.loader import compare_with_step, rates, report_failure
+from preflight._stages.model import start_stepper, undoing_updates
+from preflight._throughput import parts
+from preflight._throughput.measure import Iteration, iterate
+from preflight._throughput.tune import tune
+
+_MOST_S = 8.0
+_WINDOWS = 5
+
+
+def run_bench(job: Job, device: Device, journal: Journal, options: BenchOptions) -> None:
+    budget = Deadline(job.settings.checks.budget_s)
+    journal.record("bench", tune=options.tune)
+    if "train" not in job.loaders:
+        return
+    with contextlib.ExitStack() as stack:
+        split = reading.open_split("train", job, device, journal, stack)
+        if not reading.plan(split, budget.share(0.05)):
+            return
+        # Batches of a stream can be formed only from samples that a scan has kept.
+        if split.is_stream:
+            reading.scan(split, job, device, budget.share(0.01))
+        sample_s = _time_samples(split, budget.share(0.03, at_most=1.5).left)
+        batch_s = sample_s * split.plan.batch_size
+        journal.progress("timing the loader", 0, None)
+        iteration = iterate(split, budget.share(0.12 if options.tune else 0.4, at_most=_MOST_S).left, batch_s)
+        if iteration.failure or not iteration.arrivals:
+            if iteration.failure and not split.has_error:
+                report_failure(split, iteration, batch_s)
+            journal.skip("throughput", "the loader failed: `preflight run` names the samples at fault")
+            return
+        journal.record("throughput", **rates(split, iteration, budget.share(0.03, at_most=1).left))
+        journal.record("throughput", **_steady_state(split, iteration))
+        pinning_pays = _time_batch(job, device, split, iteration, budget.share(0.1, at_most=5))
+        if options.min_samples_per_s is not None and iteration.samples_per_s < options.min_samples_per_s:
+            journal.finding(resources.under_floor(iteration.samples_per_s, options.min_samples_per_s))
+        if options.tune:
+            tuning = tune(split, iteration, batch_s, pinning_pays, budget)
+            journal.record("tuning", gain=tuning.gain, trials=tuning.trials, notes=tuning.notes)
+            if tuning.settings:
+                journal.record("recommended", **tuning.settings)
+
+
+def _time_samples(split: Split, seconds: float) -> float:
+    """Returns the seconds that a typical one takes."""
+    length = None if split.is_stream else split.plan.length
+    with contextlib.suppress(Lost), split.pool(method="fork") as readers:
+        count, median, slowest = call(readers, parts.time_samples, length, seconds)
+        files = {} if split.is_stream else call(readers, files_of, list(slowest), None, set(slowest))
+        named = [{"index": index, "ms": _ms(s), "file": files.get(index)} for index, s in slowest.items()]
+        transforms = call(readers, parts.time_transforms, length, seconds / 2)
+        split.journal.record(
+            "throughput",
+            sample_ms=_ms(median),
+            samples_timed=count,
+            slowest=named,
+            transforms=[{"name": name, "ms": _ms(s)} for name, s in transforms.items()] or None,
+        )
+        return float(median)
+    return 0.0
+
+
+def _steady_state(split: Split, iteration: Iteration) -> dict[str, Any]:
+    waits, rate = iteration.waits, iteration.samples_per_s
+    rounds = max(1, iteration.workers)
+    windows = np.array_split(waits[: len(waits) // rounds * rounds].reshape(-1, rounds), _WINDOWS)
+    spread = [iteration.batch_size / max(window.mean(), 1e-9) for window in windows if window.size] or [rate]
+    sample_bytes = float(np.mean(iteration.batch_bytes)) / iteration.batch_size
+    count = split.plan.batch_count or (len(iteration.arrivals) if iteration.ended else None)
+    return {
+        "samples_per_s_range": [round(min(spread), 1), round(max(spread), 1)],
+        "bytes_per_s": round(rate * sample_bytes),
+        "bytes_per_s_range": [round(bound(spread) * sample_bytes) for bound in (min, max)],
+        "latency_ms": dict(zip(("median", "p95", "worst"), map(_ms, np.percentile(waits, (50, 95, 100))), strict=True)),
+        "batches_timed": len(waits),
+        "startup_s": round(iteration.arrivals[0], 3),
+        "epoch_s": count and round(iteration.arrivals[0] + (count - 1) * float(waits.mean()), 2),
+        "num_workers": iteration.workers,
+        "worker_cpu": iteration.worker_cpu and round(iteration.worker_cpu, 2),
+        "worker_bytes": iteration.worker_bytes,
+        "host_bytes": {
+            "main process": host.allocated_memory(os.getpid()),
+            "workers": iteration.workers * (iteration.worker_bytes or 0),
+            "prefetched batches": round(iteration.prefetched * float(np.mean(iteration.batch_bytes))),
+        },
+        "disk_bytes": iteration.disk_bytes,
+        "warm_cache": None if iteration.disk_bytes is None else iteration.disk_bytes < 2**20,
+    }
+
+
+def _time_batch(job: Job, device: Device, split: Split, iteration: Iteration, deadline: Deadline) -> bool | None:
+    """One batch's way from a worker through the step. Returns whether pinning pays, if that was measured."""
+    journal, batches, pinning_pays = split.journal, Batches(split), None
+    size = split.plan.batch_size
+    indices = sorted(split.records.kept)[:size] if split.is_stream else next(batches.epoch(0, Deadline()), [])
+    with contextlib.suppress(Lost, Unclear):
+        if split.workers:
+            with split.pool(method="fork") as readers:
+                handover_s = call(readers, parts.time_handover, indices, split.is_stream)
+            journal.record("throughput", ipc_ms=_ms(handover_s))
+        formed = batches.form(indices, 0)
+        if device.capacity() is not None:
+            both = {pinned: parts.time_transfer(formed.batch, device, pinned) for pinned in (False, True)}
+            pin_s, transfer_s = both[split.loader.pin_memory]
+            journal.record("throughput", pin_ms=pin_s and _ms(pin_s), transfer_ms=_ms(transfer_s))
+            pinning_pays = True if both[False][1] - both[True][1] > max(0.001, 0.2 * both[False][1]) else None
+        compare_with_step(iteration, _step_s(job, device, journal, formed, deadline), device, journal)
+    return pinning_pays
+
+
+def _step_s(job: Job, device: Device, journal: Journal, formed: Any, deadline: Deadline) -> float | None:
+    if job.model is None or device.simulated or is_weightless(job.model):
+        journal.skip("input-bound", job.why_no_step if job.model is None else "a simulated GPU's timings mean nothing")
+        return None
+    if (stepper := start_stepper(job, device, journal)) is None:
+        return None
+    times: list[float] = []
+    with undoing_updates(stepper) as can_undo:
+        while len(times) < 3 or len(times) < 20 and not deadline.passed:
+            failure, seconds = stepper.timed("train", formed.batch, 0, can_undo)
+            if failure:
+                journal.finding(model.untimed_step(failure))
+                return None
+            times.append(seconds)
+    return float(np.median(times[2:]))
+
+
+def _ms(seconds: float) -> float:
+    return round(float(seconds) * 1000, 3)

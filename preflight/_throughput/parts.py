@@ -1,0 +1,103 @@
+"""Where a batch's time goes: each sample, each transform, and the way to the main process and to the device."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+
+from preflight._budget import Deadline
+from preflight._data.chunks import stream_from
+from preflight._data.desk import COLLATING, Desk
+from preflight._data.fields import map_leaves
+from preflight._data.order import SpreadOrder
+from preflight._data.transforms import watching_transforms
+from preflight._gpu.device import Device
+
+_MOST_TIMED, _SLOWEST, _REPEATS = 200_000, 5, 5
+
+
+def time_samples(desk: Desk, length: int | None, seconds: float) -> tuple[int, float, dict[int, float]]:
+    """A task: how many were timed, their median, and the slowest ones' seconds. No length means a stream."""
+    times: dict[int, float] = {}
+    read = _reader(desk, length)
+    deadline = Deadline(seconds)
+    for index in _indices(length):
+        with contextlib.suppress(Exception):
+            times[index] = _seconds(read, index)
+        if deadline.passed:
+            break
+    slowest = sorted(times, key=times.__getitem__, reverse=True)[: 4 * _SLOWEST]
+    again = Deadline(seconds)
+    for index in slowest if length else ():  # the first may have paid for a warm-up, and any for a busy machine
+        with contextlib.suppress(Exception):
+            times[index] = times[index] if again.passed else min(times[index], _seconds(read, index))
+    slowest = sorted(slowest, key=times.__getitem__, reverse=True)[:_SLOWEST]
+    return len(times), float(np.median(list(times.values()) or [0])), {index: times[index] for index in slowest}
+
+
+def time_transforms(desk: Desk, length: int | None, seconds: float) -> dict[str, float]:
+    """A task: each transform's mean seconds for one sample."""
+    totals: Counter[str] = Counter()
+
+    def watch(name: str, run: Callable[[], Any]) -> Any:
+        started = time.perf_counter()
+        result = run()
+        totals[name] += time.perf_counter() - started  # type: ignore[assignment]
+        return result
+
+    read, count, deadline = _reader(desk, length), 0, Deadline(seconds)
+    with watching_transforms(desk.recipe.dataset, watch):
+        for index in _indices(length):
+            with contextlib.suppress(Exception):
+                read(index)
+            if count and deadline.passed or not totals:
+                break
+            count += 1
+    return {name: total / (count + 1) for name, total in totals.items()}
+
+
+def time_handover(desk: Desk, indices: list[int], stream: bool) -> float:
+    """A task: the seconds that one batch takes to be put in shared memory, pickled and unpickled."""
+    times, deadline = list[float](), Deadline(0.5)
+    while len(times) < _REPEATS and not (times and deadline.passed):
+        if stream:
+            samples = list(stream_from(desk, 0, len(indices)))
+        else:
+            samples = desk.read_many(indices) if desk.reads_many else desk.read_each(indices)
+        batch = desk.collate(samples)
+        with desk.phase(COLLATING):
+            times.append(_seconds(lambda value: ForkingPickler.loads(ForkingPickler.dumps(value)), batch))
+    return float(np.median(times))
+
+
+def time_transfer(batch: Any, device: Device, pinned: bool) -> tuple[float | None, float]:
+    """On a real GPU: the seconds to pin a batch, if that is asked for, and to copy it there."""
+
+    def pin(value: Any) -> Any:
+        return map_leaves(value, lambda leaf: leaf.pin_memory() if isinstance(leaf, torch.Tensor) else leaf)
+
+    pin_s = float(np.median([_seconds(pin, batch) for _ in range(_REPEATS)])) if pinned else None
+    batch = pin(batch) if pinned else batch
+    with device.active():
+        return pin_s, float(np.median([device.timed(lambda: device.move(batch)) for _ in range(_REPEATS + 1)][1:]))
+
+
+def _indices(length: int | None) -> list[int] | range:
+    return range(_MOST_TIMED) if length is None else SpreadOrder(length, 0).take(_MOST_TIMED)
+
+
+def _reader(desk: Desk, length: int | None) -> Callable[[int], Any]:
+    return desk.read if length else lambda position: list(stream_from(desk, position, 1))[0]
+
+
+def _seconds(work: Callable[[Any], Any], argument: Any) -> float:
+    started = time.perf_counter()
+    work(argument)
+    return time.perf_counter() - started
