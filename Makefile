@@ -1,0 +1,44 @@
+VENV ?= .venv
+PYTHON ?= python3
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint cases bench test-gpu compare-gpu docs
+
+demo: $(VENV)/.runtime
+	$(BIN)/preflight run configs/healthy.yaml
+	$(BIN)/preflight run configs/wide-masks.yaml; test $$? -eq 1
+
+test: $(VENV)/.development
+	$(BIN)/python -m pytest -n 3 -q
+
+lint: $(VENV)/.development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+cases: $(VENV)/.development
+	$(BIN)/python benchmarks/score.py
+
+bench: $(VENV)/.development
+	$(BIN)/python -m benchmarks $(ONLY)
+
+# These two use the Python that is already there, as on a cluster's node.
+test-gpu:
+	$(PYTHON) -m pytest -q -m gpu tests/test_real_gpu.py
+
+compare-gpu:
+	$(PYTHON) -m benchmarks.real_gpu
+
+docs: $(VENV)/.runtime
+	$(BIN)/python -c "from preflight._rules.catalogue import manual; print(manual(), end='')" > docs/rules.md
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.runtime: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/.development: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[test,lint]'
+	touch $@

@@ -1,0 +1,125 @@
+import collections
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from support import RARE, Samples, assert_clean, check_data, features, loader, loud, only, rarely, row
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import default_collate
+
+Point = collections.namedtuple("Point", "x y")
+
+
+@dataclasses.dataclass
+class Box:
+    corners: torch.Tensor
+
+
+def labelled(dtype):
+    return lambda i: (features(i), torch.tensor(i % 3).to(dtype))
+
+
+@pytest.mark.parametrize(
+    ("dataset", "code", "field"),
+    [
+        (rarely(lambda i: (features(i, 9), 0)), "sample-shape", "0"),
+        (rarely(labelled(torch.float64), labelled(torch.int64)), "sample-dtype", "1"),
+        (rarely(labelled(torch.uint16), labelled(torch.int16)), "sample-dtype", "1"),
+        (rarely(lambda i: {"t": float("nan")}, lambda i: {"t": "text"}), "sample-dtype", "t"),
+        (rarely(lambda i: None), "sample-structure", ""),
+        (rarely(lambda i: {"x": 1.0}, lambda i: {"x": 1.0, "y": 2}), "sample-structure", ""),
+        (
+            rarely(lambda i: {"p": Point(features(i, 2), 1)}, lambda i: {"p": Point(features(i), 1)}),
+            "sample-shape",
+            "p.x",
+        ),
+        (rarely(lambda i: features(i).numpy()[::-1], lambda i: features(i).numpy()), "sample-uncollatable", ""),
+    ],
+)
+def test_the_minority_is_named(dataset, code, field):
+    finding = only(check_data(dataset), code)
+    assert (finding.samples, finding.field) == (RARE, field)
+
+
+@pytest.mark.parametrize("value", [Image.linear_gradient("L"), Box(torch.rand(4)), np.array([None, 1])])
+def test_values_that_default_collate_cannot_take(value):
+    assert only(check_data(Samples(lambda i: (value, i))), "sample-uncollatable").field == "0"
+
+
+def test_a_size_that_follows_the_index():
+    rows = torch.randn(160, 4)
+    assert "follows the index" in only(check_data(Samples(lambda i: rows[:i])), "sample-shape").message
+
+
+def test_a_value_that_a_worker_silently_changes():
+    dataset = rarely(lambda i: torch.tensor(300), lambda i: torch.tensor(7, dtype=torch.uint8))
+    assert any(f.code == "sample-dtype" and f.samples == RARE for f in loud(check_data(dataset)))
+
+
+def pad(samples):
+    return pad_sequence([x for x, _ in samples], batch_first=True), torch.tensor([y for _, y in samples])
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [
+        (Samples(lambda i: (features(i, 1 + i % 9), 0)), {"collate_fn": pad}),
+        (Samples(lambda i: (features(i, 1 + i % 9), 0)), {"batch_size": 1}),
+        (Samples(lambda i: (features(i, 1 + i % 9), 0)), {"batch_size": None}),
+        (Samples(lambda i: features(i, 1 + i // 40)), {"batch_sampler": torch.arange(160).view(-1, 8).tolist()}),
+        (rarely(lambda i: None), {"collate_fn": lambda samples: default_collate([s for s in samples if s])}),
+        (Samples(lambda i: Image.linear_gradient("L")), {"collate_fn": lambda images: np.stack(images)}),
+        (rarely(lambda i: (features(i), np.int64(1))), {}),
+    ],
+)
+def test_what_the_loader_handles_is_no_finding(dataset, options):
+    assert_clean(check_data(dataset, **options))
+
+
+def test_a_collate_function_that_fails_on_a_value_is_bisected():
+    def collate(samples):
+        return torch.tensor([{"cat": 0, "dog": 1}[name] for name in samples])
+
+    dataset = rarely(lambda i: "cow", lambda i: "cat" if i % 2 else "dog")
+    assert only(check_data(dataset, collate_fn=collate), "collate-error").samples == RARE
+
+
+def test_both_splits_are_checked():
+    report = check_data(
+        Samples(), {"val_loader": loader(rarely(lambda i: (features(i, 9), 0), lambda i: row(i + 999)))}
+    )
+    assert (
+        only(report, "sample-shape").split == "val" and report.bad_samples("val") == RARE and not report.bad_samples()
+    )
+
+
+DTYPES = st.sampled_from([torch.float32, torch.float64, torch.int64, torch.int16, torch.uint16])
+VALUES = st.one_of(
+    st.builds(lambda shape, dtype: torch.ones(shape).to(dtype), st.sampled_from([(), (2,), (3,), (2, 1)]), DTYPES),
+    st.sampled_from([1, 1.0, "a", None, [1, 1], [1, 1, 1], {"k": 1}, {"j": 1}, np.ones(2, np.float32)]),
+)
+NESTS = st.sampled_from([lambda v: v, lambda v: (v, 0), lambda v: {"a": {"b": v}}, lambda v: Point(0, v)])
+
+
+def collates(*samples):
+    try:
+        default_collate(list(samples))
+    except Exception:
+        return False
+    return True
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(VALUES, VALUES, NESTS, st.sets(st.integers(0, 39), max_size=4))
+def test_no_go_exactly_when_some_pair_fails_to_collate(usual, odd, nest, places):
+    samples = [nest(odd if index in places else usual) for index in range(40)]
+    kinds = [nest(usual), *[nest(odd)] * bool(places)]
+    report = check_data(Samples(samples.__getitem__, 40), {"workers": 0}, num_workers=0, batch_size=4)
+    assert report.ok == all(collates(*pair) for pair in itertools.product(kinds, repeat=2)), str(report)
+    if not report.ok and collates(kinds[0], kinds[0]):
+        assert report.bad_samples() == sorted(places)

@@ -1,0 +1,110 @@
+import pytest
+import torch
+from support import RARE, Samples, assert_clean, features, loader, only, rarely, row, skipped, write
+from torch import nn
+from torch.nn import functional as F
+
+import preflight
+
+L = pytest.importorskip("lightning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(num_workers|shuffling enabled|training batches|GPU available)")
+
+
+class Classifier(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        import torchmetrics
+
+        self.net = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 3))
+        self.seen = torchmetrics.SumMetric()
+
+    def on_train_epoch_start(self):
+        self.losses = []
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return {"x": batch[0], "y": batch[1]}
+
+    def training_step(self, batch, batch_idx):
+        loss = F.cross_entropy(self.net(batch["x"]), batch["y"])
+        self.losses.append(loss.detach())
+        self.seen.update(len(batch["y"]))
+        self.log("loss", loss, on_epoch=True, batch_size=16)
+        self.logger.log_metrics({"direct": 1.0})
+        return loss
+
+    def validation_step(self, batch):
+        self.log("val", F.cross_entropy(self.net(batch["x"]), batch["y"]), batch_size=16)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters())
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
+
+
+class ByHand(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        for optimizer in self.optimizers():
+            self.toggle_optimizer(optimizer)
+            self.manual_backward(super().training_step(batch, batch_idx))
+            optimizer.step(), optimizer.zero_grad()
+            self.untoggle_optimizer(optimizer)
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(part.parameters()) for part in (self.net[:2], self.net[2:])]
+
+
+def fit(kind, folder, checked, dataset=None, **options):
+    from preflight.integrations.lightning import PreflightCallback
+
+    L.seed_everything(0, verbose=False)
+    model, callbacks, logger = kind(), [PreflightCallback()] * checked, L.pytorch.loggers.CSVLogger(folder, version=0)
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = L.Trainer(accelerator="cpu", max_epochs=2, logger=logger, callbacks=callbacks, **quiet, **options)
+    train = loader(dataset or Samples(lambda i: (features(i) + torch.rand(8), i % 3)), persistent_workers=True)
+    trainer.fit(model, train, loader(Samples(lambda i: row(i + 500), 32), shuffle=False, num_workers=0))
+    logged = (folder / "lightning_logs" / "version_0" / "metrics.csv").read_text()
+    return model, (logged, trainer.global_step, model.seen.compute().item()), callbacks
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision"), [(Classifier, "32-true"), (Classifier, "bf16-mixed"), (ByHand, "32-true")]
+)
+def test_weights_logs_and_metrics_are_the_same(tmp_path, kind, precision):
+    plain, plain_logs, _ = fit(kind, tmp_path / "plain", False, precision=precision)
+    checked, logs, (callback,) = fit(kind, tmp_path / "checked", True, precision=precision)
+    assert_clean(callback.report)
+    assert [split["stepped"] for split in callback.report.to_dict()["coverage"].values()] == [160, 32]
+    assert logs == plain_logs
+    assert all(torch.equal(value, checked.state_dict()[name]) for name, value in plain.state_dict().items())
+
+
+def test_it_stops_on_a_rare_sample_and_names_it(tmp_path):
+    with pytest.raises(preflight.PreflightError) as raised:
+        fit(Classifier, tmp_path, True, rarely(lambda i: (features(i), 3)))
+    assert only(raised.value.report, "index-range").samples == RARE
+
+
+def test_a_module_in_a_config_needs_no_step_or_optimizer(tmp_path):
+    pipeline = """
+        import lightning, torch
+        def data():
+            return torch.utils.data.TensorDataset(torch.randn(99, 4), (torch.arange(99) == 42) * 2)
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.fc = torch.nn.Linear(4, 2)
+            def training_step(self, batch, batch_idx):
+                logits = self.fc(batch[0]) + torch.zeros(2, device=self.device)
+                self.log("rate", self.optimizers().param_groups[0]["lr"] * self.current_epoch)
+                return {"loss": torch.nn.functional.cross_entropy(logits, batch[1])}
+            def configure_optimizers(self):
+                optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+                steps = self.trainer.estimated_stepping_batches
+                return [optimizer], [torch.optim.lr_scheduler.OneCycleLR(optimizer, 1, steps)]
+        """
+    config = "{dataset: {_target_: 'pipeline.py:data'}, model: {_target_: 'pipeline.py:Model'}, device: cuda}"
+    report = preflight.run(write(tmp_path, pipeline_py=pipeline, job_yaml=config))
+    assert only(report, "index-range").samples == [42] and "optimizer" not in skipped(report)

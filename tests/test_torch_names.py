@@ -1,0 +1,77 @@
+"""Each private name of torch that preflight uses, so that a new release fails here first."""
+
+import multiprocessing
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import loader
+from torch import nn
+
+from preflight import _torch
+from preflight._patch import patched
+
+
+def in_a_fork(work):
+    process = multiprocessing.get_context("fork").Process(target=work)
+    process.start()
+    process.join(60)
+    return process.exitcode
+
+
+def test_become_worker():
+    def work():
+        _torch.become_worker(1, 3, 7, "data")
+        info = torch.utils.data.get_worker_info()
+        assert (info.id, info.num_workers, info.seed, info.dataset) == (1, 3, 7, "data")
+
+    assert in_a_fork(work) == 0
+
+
+def test_a_fake_group_and_its_store():
+    def work():
+        _torch.start_fake_group(2, 4)
+        assert (dist.get_rank(), dist.get_world_size(), _torch.default_store().add("count", 5)) == (2, 4, 5)
+
+    assert in_a_fork(work) == 0
+
+
+def test_take_persistent_workers():
+    data = loader(persistent_workers=True)
+    first = iter(data)
+    assert _torch.take_persistent_workers(data) is first and iter(data) is not first
+
+
+def test_operations_and_their_schemas():
+    operation, ones = torch.ops.aten.add_.Tensor, torch.ones(1)
+    assert _torch.as_kernel(operation) and not _torch.as_kernel(torch.add)
+    assert (_torch.operation_name(operation), _torch.written_arguments(operation)) == ("add_", ["self"])
+    assert _torch.named_arguments(operation, (ones, ones), {}).keys() == {"self", "other", "alpha"}
+
+
+def test_backward_passes_through_its_entry():
+    calls = []
+    with patched([(*_torch.BACKWARD_ENTRY, lambda *_, **__: calls.append(1))]):
+        torch.ones(1, requires_grad=True).backward()
+    assert calls == [1]
+
+
+def test_default_device():
+    with torch.device("meta"):
+        assert _torch.default_device() == torch.device("meta")
+    assert _torch.default_device() is None
+
+
+def test_fake_tensors_replace_a_modules_own():
+    layer = nn.BatchNorm1d(2)
+    with _torch.FakeTensorMode():
+        _torch.replace_tensors(layer, lambda tensor: torch.empty(tensor.shape))
+        with pytest.raises(_torch.DataDependentOutputException):
+            layer.running_mean[0].item()
+    assert isinstance(layer, _torch.BatchNorm) and isinstance(nn.MSELoss(), _torch.LossModule)
+
+
+def test_compiled_modules_run_eagerly():
+    compiled = torch.compile(nn.ReLU(), backend=lambda *_: 1 / 0)
+    with _torch.eagerly():
+        assert compiled(torch.ones(1)) == 1 and _torch.is_compiled(compiled) and not _torch.is_compiled(nn.ReLU())

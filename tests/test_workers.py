@@ -1,0 +1,88 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+from support import Samples, Stream, assert_clean, check_data, features, only, row
+from torch.utils.data import TensorDataset, get_worker_info
+
+from preflight._data import host
+
+
+def test_a_lambda_fails_only_where_workers_are_spawned():
+    dataset = Samples(lambda i: row(i))
+    assert "dataset.make" in only(check_data(dataset, multiprocessing_context="spawn"), "worker-pickle").message
+    assert [f.severity for f in check_data(dataset).findings if f.code == "worker-pickle"] == ["info"]
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_other_start_methods(method):
+    report = check_data(
+        TensorDataset(torch.randn(64, 4)), {"workers": 1}, num_workers=1, multiprocessing_context=method
+    )
+    assert_clean(report)
+    assert report.complete and report.to_dict()["throughput"]["samples_per_s"] > 0
+
+
+def test_a_stream_that_every_worker_repeats():
+    assert only(check_data(Stream(lambda: map(row, range(100)))), "worker-duplicates", "warning").split == "train"
+
+
+def test_a_stream_that_divides_itself():
+    def own_part():
+        info = get_worker_info()
+        return map(row, range(info.id, 100, info.num_workers) if info else range(100))
+
+    assert_clean(check_data(Stream(own_part)))
+
+
+class Noisy(Samples):
+    def __init__(self):
+        super().__init__()
+        self.random = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        return features(index) + self.random.normal()
+
+
+def test_a_generator_that_is_copied_into_each_worker():
+    assert "dataset.random" in only(check_data(Noisy()), "worker-rng", "warning").message
+
+
+def test_generators_that_are_seeded_in_each_worker():
+    def reseed(_):
+        get_worker_info().dataset.random = np.random.default_rng(get_worker_info().seed)
+
+    assert_clean(check_data(Noisy(), worker_init_fn=reseed))
+    assert_clean(check_data(Samples(lambda i: features(i) + np.random.rand())))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_dataset_that_works_only_in_its_own_process(workers):
+    owner = os.getpid()
+    report = check_data(Samples(lambda i: row(i) if os.getpid() == owner else 1 / 0), num_workers=workers)
+    assert [f.code for f in report.findings if f.severity == "error"] == ["worker-unsafe"] * bool(workers)
+    assert report.complete
+
+
+@pytest.mark.parametrize(("shm_gib", "ok"), [(0.005, False), (1, True)])
+def test_shared_memory_is_held_against_the_machine_that_will_train(shm_gib, ok):
+    report = check_data(Samples(lambda i: features(i, 2**16)), {"machine": {"shm_gib": shm_gib}})
+    assert [f.code for f in report.findings if f.severity == "error"] == ["host-memory"] * (not ok)
+
+
+def test_a_cache_that_grows_past_the_memory():
+    cache = {}
+    dataset = Samples(lambda i: torch.from_numpy(cache.setdefault(i, np.full(2**13, i + 0.5))[:2] * [1, 2]), 10**7)
+    assert "Each read keeps" in only(check_data(dataset, {"budget_s": 1.5}, shuffle=False), "host-memory").message
+
+
+def test_a_containers_limits_are_read_from_its_cgroup(tmp_path, monkeypatch):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "membership").write_text("0::/job\n")
+    (tmp_path / "job" / "cpu.max").write_text("100000 100000\n")
+    (tmp_path / "job" / "memory.max").write_text("max\n")
+    (tmp_path / "memory.max").write_text(f"{2**30}\n")
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "membership")
+    assert (host.usable_cores(), host.total_memory()) == (1, 2**30)
