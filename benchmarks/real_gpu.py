@@ -1,4 +1,4 @@
-"""On a GPU: the simulated verdict and the estimated peak beside the real ones. It needs only the runtime dependencies."""
+"""On a GPU: the simulated verdict and the estimated peak beside the real ones."""
 
 import importlib.util
 import sys

@@ -20,10 +20,12 @@ from preflight._data.desk import DESCRIBING, INDEX, OURS, READING, Desk
 from preflight._data.files import file_of_failure
 from preflight._data.growth import Usage, usage
 from preflight._data.packing import pack
+from preflight._data.reduce import Reducer
 from preflight._failure import Failure
 
 _GROUP_BYTES = 2**21  # about what a core's cache holds
 _MOST_IN_GROUP = 1024
+_LARGE_BYTES, _MOST_LARGE_IN_GROUP = 2**17, 64
 _MOST_KEPT_BYTES = 2**25
 _KEPT_FROM_STREAM = 512
 
@@ -93,6 +95,7 @@ class _Scanner:
         self._pieces: dict[tuple[str, Kind], list[Column]] = {}
         self._causes: dict[object, Failure] = {}
         self._started = time.monotonic()
+        self._lightened: set[int] = set()
         self.chunk = Chunk()
 
     @property
@@ -112,6 +115,30 @@ class _Scanner:
             if len(samples) == len(indices):
                 self.chunk.taken += len(indices)
                 return indices, samples
+        if desk.memory.get("are_large") and not self._options.singly:
+            return self._read_large(indices)
+        return self._read_each(indices)
+
+    def _read_large(self, indices: list[int]) -> tuple[list[int], list[Any]]:
+        """Each is let go before the next is read. The group ends at one that must be held whole."""
+        desk, read, samples = self._desk, [], []
+        reducer: Reducer = desk.memory.setdefault("reducer", Reducer(self._options.digests))
+        for index in indices:
+            if whole := self._read_each([index])[1]:
+                desk.beat(DESCRIBING, index)
+                light = reducer.lightened(whole[0])
+                read.append(index)
+                samples.append(whole[0] if light is None else light)
+                whole.clear()
+                if light is None:
+                    break
+                self._lightened.add(index)
+            if not self.has_time:
+                break
+        return read, samples
+
+    def _read_each(self, indices: list[int]) -> tuple[list[int], list[Any]]:
+        desk = self._desk
         plain = not desk.reads_many and desk.recipe.keys is None
         read = desk.recipe.dataset.__getitem__ if plain else desk.read
         pulse, samples, failed = desk.pulse, [], set()
@@ -143,7 +170,9 @@ class _Scanner:
         try:
             with desk.phase(DESCRIBING, indices[0] if len(indices) == 1 else -1):
                 description.add(samples, where)
-                self._keeper.consider(description, indices, samples, self.chunk.kept, "stream" in desk.memory)
+                for index in self._keeper.wanted(description, indices, "stream" in desk.memory):
+                    if index not in self._lightened:
+                        self._keeper.keep(index, samples[indices.index(index)], self.chunk.kept)
         except Exception as error:  # a lazy sample, such as an image that is decoded only when it is looked at
             if len(samples) == 1:
                 self.note_failure(indices[0], error)
@@ -157,6 +186,10 @@ class _Scanner:
         self.chunk.bytes += description.bytes
         desk.memory["reads"] = desk.memory.get("reads", 0) + len(samples)
         fitting = _GROUP_BYTES * len(samples) // max(1, description.bytes)
+        if description.bytes > _LARGE_BYTES * len(samples) and "stream" not in desk.memory and not desk.reads_many:
+            desk.memory["are_large"], desk.memory["group_size"] = True, _MOST_LARGE_IN_GROUP
+            return
+        desk.memory["are_large"] = False
         quick = desk.memory["reads"] if time.monotonic() - self._started < 0.25 else len(samples) // 2
         desk.memory["group_size"] = max(1, min(fitting, 4 * quick, _MOST_IN_GROUP))
 
@@ -184,9 +217,7 @@ class _Keeper:
         self._nonfinite: set[tuple[str, Kind]] = set()
         self._bytes = self._count = 0
 
-    def consider(
-        self, description: Description, indices: list[int], samples: list[Any], kept: dict[int, bytes], stream: bool
-    ) -> None:
+    def wanted(self, description: Description, indices: list[int], stream: bool) -> list[int]:
         wanted = set(indices[: max(0, _KEPT_FROM_STREAM - self._count)] if stream else ())
         for key, columns in description.columns.items():
             shapes = self._shapes.setdefault(key, set())
@@ -199,9 +230,11 @@ class _Keeper:
                 if key not in self._nonfinite and column.nonfinite is not None and column.nonfinite.any():
                     self._nonfinite.add(key)
                     wanted.add(int(column.indices[column.nonfinite.argmax()]))
-        for index in sorted(wanted):
-            if self._bytes < _MOST_KEPT_BYTES or self._count < 8:
-                with contextlib.suppress(Exception):  # one that does not pickle can still be read again
-                    kept[index] = pack(samples[indices.index(index)])
-                    self._bytes += len(kept[index])
-                    self._count += 1
+        return sorted(wanted)
+
+    def keep(self, index: int, sample: Any, kept: dict[int, bytes]) -> None:
+        if self._bytes < _MOST_KEPT_BYTES or self._count < 8:
+            with contextlib.suppress(Exception):  # one that does not pickle can still be read again
+                kept[index] = pack(sample)
+                self._bytes += len(kept[index])
+                self._count += 1

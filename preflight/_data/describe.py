@@ -6,7 +6,6 @@ of each sample would cost more than reading a table's row does.
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from operator import attrgetter, itemgetter
@@ -17,6 +16,7 @@ import torch
 
 from preflight._data.columns import INFINITY, NAN, Column, Kind
 from preflight._data.fields import MOST_DEPTH, as_array, children, is_image, join
+from preflight._data.reduce import Reduced, array_digest, bytes_digest, extremes
 
 _MOST_POSITIONS = 16  # the items of a longer sequence share the field `*`
 _MOST_KEYS = 512
@@ -35,6 +35,8 @@ class Description:
             first = group[0]
             if isinstance(first, torch.Tensor):
                 self._tensors(group, where, field)
+            elif kind is Reduced:
+                self._reduced(group, where, field)
             elif isinstance(first, np.ndarray):
                 for key, arrays, rows in _grouped(group, where, _array_key):
                     self._arrays(Kind("array", "ndarray", str(key[0]), key[1], oddity=key[2]), arrays, rows, field)
@@ -109,16 +111,40 @@ class Description:
             oddity = "requires grad" if requires_grad else "" if is_cpu else f"on {group[0].device.type}"
             kind = Kind("array", "Tensor", str(dtype).removeprefix("torch."), ndim, oddity=oddity)
             stacked = None
-            if type(group[0]) is torch.Tensor and group[0].numel() <= _SMALL and not oddity:
+            if is_small := type(group[0]) is torch.Tensor and group[0].numel() <= _SMALL and not oddity:
                 stacked = _stacked_if_alike(group)
             if stacked is not None:
                 self._stacked(kind, stacked, where, field)
+                continue
+            if is_small and ndim == 1 and self._end_to_end(kind, group, where, field):
                 continue
             arrays = list(map(as_array, group))
             if all(array is not None for array in arrays):
                 self._arrays(kind, arrays, where, field)
             else:
                 self._note(field, Kind("other", f"{group[0].layout} Tensor".removeprefix("torch.")), where)
+
+    def _end_to_end(self, kind: Kind, tensors: _Values, indices: np.ndarray, field: str) -> bool:
+        """Sequences of tokens, without a NumPy view of each. Returns whether they were such."""
+        if kind.is_float or self._digests or tensors[0].layout != torch.strided:
+            return False
+        sizes = np.fromiter(map(torch.Tensor.numel, tensors), np.int32, len(tensors))
+        if not sizes.all() or (flat := as_array(torch.cat(tuple(tensors)))) is None:
+            return False
+        self.bytes += flat.nbytes
+        starts = sizes.cumsum() - sizes
+        low, high = (end.reduceat(_real(flat), starts).astype(float) for end in (np.minimum, np.maximum))
+        self._finish(self._note(field, kind, indices, sizes[:, None]), np.zeros(0), low, high, False)
+        return True
+
+    def _reduced(self, values: _Values, indices: np.ndarray, field: str) -> None:
+        for (is_tensor, dtype, ndim), group, where in _grouped(values, indices, _reduced_key):
+            kind = Kind("array", "Tensor" if is_tensor else "ndarray", str(dtype), ndim)
+            column = self._note(field, kind, where, np.array([each.shape for each in group], np.int32))
+            column.low, column.high = map(_narrowed, np.array([(each.low, each.high) for each in group]).T.copy())
+            column.nonfinite = np.zeros(len(group), np.uint8)
+            column.digest = np.array([each.digest for each in group], np.uint64) if self._digests else None
+            self.bytes += int(column.sizes().sum()) * dtype.itemsize
 
     def _arrays(self, kind: Kind, arrays: _Values, indices: np.ndarray, field: str) -> None:
         count = len(arrays)
@@ -131,8 +157,7 @@ class Description:
         low, high = np.full((2, count), np.nan)
         if sizes.max() > _SMALL:
             for row in np.flatnonzero(sizes).tolist():
-                real = _real(arrays[row])
-                low[row], high[row] = real.min(), real.max()
+                low[row], high[row] = extremes(_real(arrays[row]))
         elif sizes.any():
             flat = _real(np.concatenate(arrays, axis=None if kind.ndim != 1 else 0))
             starts = (sizes.cumsum() - sizes)[sizes > 0]
@@ -164,19 +189,6 @@ class Description:
         return column
 
 
-def array_digest(array: Any) -> int:
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    if (whole := len(data) // 8192 * 8192) > 2**16:
-        # Summing along both axes runs at the speed of memory, and any one changed value still shows.
-        table = data[:whole].view(np.uint64).reshape(-1, 1024)
-        return bytes_digest(table.sum(axis=0).tobytes() + table.sum(axis=1).tobytes() + data[whole:].tobytes())
-    return bytes_digest(data.data)
-
-
-def bytes_digest(data: Any) -> int:
-    return int.from_bytes(hashlib.sha1(data, usedforsecurity=False).digest()[:8], "little")
-
-
 def _grouped(values: _Values, indices: np.ndarray, key: Callable[[Any], Hashable]) -> Iterator[tuple[Any, Any, Any]]:
     keys = list(map(key, values))
     if keys and keys.count(keys[0]) == len(keys):
@@ -190,6 +202,10 @@ def _grouped(values: _Values, indices: np.ndarray, key: Callable[[Any], Hashable
 
 
 _TENSOR_KEY = attrgetter("dtype", "ndim", "requires_grad", "is_cpu")
+
+
+def _reduced_key(value: Reduced) -> tuple[bool, np.dtype, int]:
+    return value.is_tensor, value.dtype, len(value.shape)
 
 
 def _array_key(array: np.ndarray) -> tuple[np.dtype, int, str]:

@@ -13,13 +13,13 @@ import torch
 
 from preflight._budget import Deadline
 from preflight._data.chunks import stream_from
-from preflight._data.describe import array_digest
 from preflight._data.descriptors import read_offsets, restore_offsets
 from preflight._data.desk import DESCRIBING, Desk
 from preflight._data.fields import as_array, leaves
 from preflight._data.objects import generator_state, private_generators, reachable, set_generator_state
 from preflight._data.pool import call
 from preflight._data.reader import Lost
+from preflight._data.reduce import array_digest
 from preflight._data.split import Split
 from preflight._failure import Failure
 from preflight._seeds import seed_globals

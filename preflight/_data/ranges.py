@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -31,19 +32,20 @@ class OddRange:
     usual: tuple[float, float] = (0, 0)
 
 
-def find_odd_ranges(batches: Batches, input_fields: list[str] | None, deadline: Deadline) -> Iterator[OddRange]:
-    records = batches.split.records
+def find_odd_ranges(batches: Batches, input_fields: list[str] | None, deadline: Deadline) -> list[OddRange]:
+    records, found = batches.split.records, list[OddRange]()
     main = main_input(records, input_fields)
     for name in records.fields():
         columns = [column for column in records.columns(name) if _holds_signal(column, name == main)]
         if not columns or deadline.passed:
             continue
         column = merged([other for other in columns if other.kind.ndim == columns[0].kind.ndim])
-        column = column.rows(np.isfinite(column.low))  # type: ignore[arg-type]
+        if not (finite := np.isfinite(column.low)).all():  # type: ignore[arg-type]
+            column = column.rows(finite)
         if column.count >= _LEAST_SAMPLES:
-            with contextlib.suppress(Unclear, Lost):
-                found = _Field(name, column, batches, deadline).problems(name == main)
-                yield from filter(None, [next(found, None)])
+            with contextlib.suppress(Unclear, Lost), np.errstate(over="ignore"):
+                found += itertools.islice(_Field(name, column, batches, deadline).problems(name == main), 1)
+    return found
 
 
 def main_input(records: Records, input_fields: list[str] | None) -> str | None:
@@ -80,7 +82,7 @@ class _Field:
     def __init__(self, name: str, column: Column, batches: Batches, deadline: Deadline) -> None:
         assert column.low is not None and column.high is not None
         self._name, self._column, self._batches, self._deadline = name, column, batches, deadline
-        self._low, self._high = column.low.astype(float), column.high.astype(float)
+        self._low, self._high = column.low, column.high
         self._magnitude = np.maximum(-self._low, self._high)
         self._size = float(np.median(column.sizes()))
         self._is_picture = column.kind.ndim >= 3 and self._size >= 128

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from preflight._budget import Deadline
 from preflight._data.chunks import stream_from
-from preflight._data.describe import bytes_digest
 from preflight._data.desk import Desk
 from preflight._data.isolation import digests
 from preflight._data.pool import call
 from preflight._data.reader import Lost
+from preflight._data.reduce import bytes_digest
 from preflight._data.split import Split
 from preflight._failure import Failure
 

@@ -16,10 +16,9 @@ from preflight._patch import Patch
 from preflight._torch import BACKWARD_ENTRY
 
 # A library that heard these answers would go on to load its CUDA kernels, so only the user's own code does.
-_FOR_USERS = {
-    "is_available": True,
-    "device_count": 1,
-    "is_bf16_supported": True,
+_FOR_USERS = {"is_available": True, "device_count": 1, "is_bf16_supported": True}
+# What code asks once it has seen a tensor on the GPU. torch's own never sees one.
+_FOR_ALL = {
     "get_device_capability": (8, 0),
     "get_device_name": "simulated GPU",
     "current_device": 0,
@@ -54,8 +53,8 @@ def stand_ins(pretence: Pretence) -> Iterator[Patch]:
     def set_default_device(real: Any, device: Any) -> None:
         pretence.default_is_gpu = device is not None and is_gpu(device)
 
-    for name, answer in _FOR_USERS.items():
-        yield standing_in(torch.cuda, name, lambda *_, answer=answer, **__: answer, users_only=True)
+    for name, answer in (_FOR_USERS | _FOR_ALL).items():
+        yield standing_in(torch.cuda, name, lambda *_, answer=answer, **__: answer, name in _FOR_USERS)
     yield standing_in(torch.accelerator, "is_available", lambda *_: True, users_only=True)
     yield standing_in(torch.accelerator, "current_accelerator", lambda *_, **__: torch.device("cuda"), users_only=True)
     yield standing_in(torch.autocast, "__init__", _autocast)
