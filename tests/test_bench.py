@@ -67,6 +67,12 @@ def test_tuning_keeps_within_the_memory_and_does_not_multiply_a_stream():
     assert max(trial["num_workers"] for trial in trials) == 1
 
 
+def test_a_short_epoch_is_not_timed_by_how_fast_its_queue_empties():
+    data = loader(Samples(lambda i: time.sleep(0.01) or i, 32), batch_size=4, num_workers=4)
+    measured = preflight.bench(data, budget_s=5).to_dict()["throughput"]
+    assert measured["batches_timed"] > 8 * 2
+
+
 def test_a_loader_that_fails_is_no_go():
     report = preflight.bench(loader(Samples(lambda i: row(i) if i != 9 else 1 / 0)), budget_s=3)
     assert not report.ok and "ZeroDivisionError" in report.findings[0].message

@@ -22,6 +22,7 @@ def verdict(report: Report) -> tuple[str, str]:
     parts = [", ".join(counted(tally[name], name) for name in SEVERITIES[:2] if tally[name]) or "no fault found"]
     splits = [split for split in sections["coverage"].values() if split]
     if "bench" in report._extras:
+        parts = parts * bool(tally["error"] or tally["warning"])
         parts.append("throughput only: the samples were not checked")
     else:
         scanned, totals = sum(split["scanned"] for split in splits), [split["total"] for split in splits]
@@ -125,7 +126,9 @@ def _bench(throughput: dict[str, Any]) -> list[tuple[str, list[str]]]:
         rows["slowest"] = [
             f"of {throughput['samples_timed']:,} samples; the median is {milliseconds(throughput['sample_ms'])}"
         ]
-        rows["slowest"] += [f"{s['index']}  {milliseconds(s['ms'])}  {s['file'] or ''}".rstrip() for s in slowest]
+        rows["slowest"] += [
+            f"sample {s['index']}: {milliseconds(s['ms'])}  {s['file'] or ''}".rstrip() for s in slowest
+        ]
     if transforms := throughput.get("transforms"):
         rows["compose"] = [f"{each['name']}  {milliseconds(each['ms'])} a sample" for each in transforms]
     return list(rows.items())
@@ -157,7 +160,9 @@ def _memory(memory: dict[str, Any]) -> list[str]:
     peak = "out of memory" if memory["peak_bytes"] is None else f"{size(memory['peak_bytes'])} at the peak"
     lines = [f"{peak} ({how})" + (f": {memory['verdict']}" if memory.get("verdict") else "")]
     if parts := memory.get("parts"):
-        lines.append(", ".join(f"{name.replace('_', ' ')} {size(count)}" for name, count in parts.items()))
+        lines.append(
+            "at that moment: " + ", ".join(f"{name.replace('_', ' ')} {size(count)}" for name, count in parts.items())
+        )
     if memory.get("max_batch_size") is not None:
         lines.append(f"the largest batch that fits: {memory['max_batch_size']:,}")
     if memory.get("bf16_peak_bytes"):

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import multiprocessing.forkserver
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,7 @@ from preflight._failure import Failure
 from preflight._torch import take_persistent_workers
 
 _MOST_SHUFFLED = 20_000_000
+_STEADY_ROUNDS = 8
 
 
 @dataclass
@@ -44,7 +46,9 @@ class Iteration:
     @property
     def waits(self) -> np.ndarray:
         """For each batch of the steady state: past the start and the prefetched batches, in whole rounds of workers."""
-        warm = min(max(1, self.prefetched), len(self.arrivals) // 3)
+        if self.ended and len(self.arrivals) <= self.prefetched + self.workers:  # it never had one
+            return np.full(len(self.arrivals), self.arrivals[-1] / len(self.arrivals))
+        warm = min(max(1, self.prefetched), len(self.arrivals) // 2)
         waits = np.diff(self.arrivals)[warm:] if len(self.arrivals) > 1 else np.array(self.arrivals)
         return waits[: len(waits) - len(waits) % max(1, self.workers) or len(waits)]
 
@@ -66,18 +70,24 @@ def iterate(split: Split, seconds: float, batch_s: float, most: int | None = Non
     limit = split.patience.first_read_s + 5 * batch_s + (0 if split.method == "fork" else 30)
     with split.helper(Patience(limit, limit)) as helper:
         try:
-            iteration: Iteration = call(helper, iterate_loader, options, seconds, most)
+            iteration: Iteration = call(helper, iterate_loader, options, seconds, most, plan.batch_count)
         except Lost as lost:
             iteration = Iteration(failure=lost.failure)
     iteration.batch_size = float(plan.sizes.mean()) if len(plan.sizes) else plan.batch_size
     return iteration
 
 
-def iterate_loader(desk: Desk, options: dict[str, Any], seconds: float, most: int | None) -> Iteration:
+def iterate_loader(
+    desk: Desk, options: dict[str, Any], seconds: float, most: int | None, epoch: int | None
+) -> Iteration:
     """A task for a forked reader, whose copy of the loader can be changed and used up."""
     loader = _own_copy(desk, options)
     result = Iteration(workers=loader.num_workers, prefetched=loader.num_workers * (loader.prefetch_factor or 0))
-    started, meter, deadline = time.perf_counter(), None, Deadline()
+    # An epoch that is over once the prefetched batches have come shows only how fast a queue is emptied.
+    if most is None and epoch and (epochs := -(-_STEADY_ROUNDS * result.prefetched // epoch)) > 1:
+        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        vars(loader)[name] = _Repeated(getattr(loader, name), epochs)
+    started, meter, deadline, last_call = time.perf_counter(), None, Deadline(), Deadline()
     desk.beat(READING_MANY)
     try:
         for batch in itertools.islice(loader, most):
@@ -88,18 +98,29 @@ def iterate_loader(desk: Desk, options: dict[str, Any], seconds: float, most: in
                 result.batch_bytes.append(sum(sizes))
                 result.tensor_count = max(result.tensor_count, len(sizes))
             if meter is None:
-                meter, deadline = _WorkerMeter(), Deadline(seconds)
+                meter, deadline, last_call = _WorkerMeter(), Deadline(seconds), Deadline(4 * seconds)
             elif len(result.arrivals) == meter.next_at:
                 meter.read_into(result)
-            if deadline.passed and len(result.arrivals) > min(result.prefetched, 2 * result.workers):
+            enough = 2 * result.workers + (0 if last_call.passed else 2 * result.prefetched)
+            if deadline.passed and len(result.arrivals) > enough:
                 meter.read_into(result)
                 break
         else:
             result.ended = most is None or len(result.arrivals) < most
     except (Exception, SystemExit) as error:
-        result.failure = Failure.caught(error)
+        if not epoch or len(result.arrivals) < epoch:  # training would not read a sample twice in one epoch
+            result.failure = Failure.caught(error)
     desk.beat(OURS)
     return result
+
+
+@dataclass
+class _Repeated:
+    sampler: Any
+    times: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(itertools.repeat(self.sampler, self.times))
 
 
 def _own_copy(desk: Desk, options: dict[str, Any]) -> Any:
