@@ -61,7 +61,9 @@ class Builder:
             job.divided_by = "unsaid"
         job.rebuild_loader = functools.partial(_rebuild_loader, pickle.dumps(self._config))
         if "model" in self._parts:
-            job.why_no_step = "the model could not be built" if self._device.usable else "there is no usable GPU"
+            job.why_no_step = (
+                "the model or the loss could not be built" if self._device.usable else "there is no usable GPU"
+            )
             with contextlib.suppress(_Unbuilt):
                 if self._device.usable:
                     self._add_model(job)
@@ -108,7 +110,7 @@ class Builder:
         with self._running(f"building {prefix}loader"):
             if not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__") and _is_empty(dataset):
                 self._journal.finding(setup.empty_dataset(split, type(dataset).__name__))
-                raise _Unbuilt
+                return None
             return DataLoader(dataset, **self._loader_options(split, node, dataset))
 
     def _loader_options(self, split: str, given: dict[str, Any], dataset: Any) -> dict[str, Any]:
@@ -203,7 +205,7 @@ class Builder:
         bound = functools.partial(target, *self._value(call.args), **self._value(call.kwargs))
         if call.partial:
             return bound
-        with self._running(_building(call), split=_split_of(call)):
+        with self._running(_building(call), _split_of(call), call.kwargs):
             return bound()
 
     def _expect(self, call: Call, kind: type, words: str) -> Any:
@@ -216,7 +218,7 @@ class Builder:
         return self._config.mistakes.error()
 
     @contextlib.contextmanager
-    def _running(self, what: str, split: str | None = None) -> Iterator[None]:
+    def _running(self, what: str, split: str | None = None, arguments: Any = None) -> Iterator[None]:
         try:
             with self._journal.doing(Activity("build-failed", what)), self._device.active():
                 yield
@@ -228,7 +230,7 @@ class Builder:
             elif (empty := _empty_dataset_in(error)) is not None:
                 self._journal.finding(setup.empty_dataset(split or "train", type(empty).__name__), ("empty", split))
             else:
-                self._journal.finding(setup.build_failed(what, failure), what)
+                self._journal.finding(setup.build_failed(what, failure, arguments), what)
             raise _Unbuilt from None
 
 

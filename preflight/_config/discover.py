@@ -27,6 +27,7 @@ class Found:
     role: str  # "dataset", "model", "loss" or "collate"
     needed: dict[str, Any] = field(default_factory=dict)  # to be passed: with the file's own value, or REQUIRED
     optional: dict[str, str] = field(default_factory=dict)  # with the source of each default
+    passed: dict[str, str] = field(default_factory=dict)  # the source of what the file passes, where it is no literal
     is_part: bool = False  # another of its role builds it, or inherits from it
     is_stream: bool = False
     is_lightning: bool = False
@@ -35,8 +36,9 @@ class Found:
 @dataclass
 class Discovery:
     found: list[Found]
-    loss: str | None  # one of torch's that the file names
-    optimizer: str | None
+    loader: Found | None  # these three are the file's own first calls of torch's
+    loss: Found | None
+    optimizer: Found | None
     unguarded_line: int | None  # of the first statement that would train, or parse arguments, on import
 
 
@@ -71,10 +73,9 @@ def discover(file: Path) -> Discovery:
         used = {node.id for node in ast.walk(definitions[name]) if isinstance(node, ast.Name)} - {name}
         for other in used & found.keys():
             found[other].is_part |= found[other].role == entry.role
-    names = [ast.unparse(call.func) for call in calls]
-    loss = next((name.rpartition(".")[2] for name in names if re.search(r"\bnn\.\w+Loss$", name)), None)
-    optimizer = next((name.rpartition(".")[2] for name in names if re.search(r"\boptim\.[A-Z]\w+$", name)), None)
-    return Discovery(list(found.values()), loss, optimizer, _unguarded_line(tree, definitions))
+    patterns = (r"\bDataLoader$", r"\bnn\.\w+Loss$", r"\boptim\.[A-Z]\w+$")
+    loader, loss, optimizer = (_first_call(calls, pattern, constants) for pattern in patterns)
+    return Discovery(list(found.values()), loader, loss, optimizer, _unguarded_line(tree, definitions))
 
 
 def _parsed(file: Path) -> ast.Module:
@@ -138,12 +139,27 @@ def _add_arguments(
     passed |= {keyword.arg: keyword.value for keyword in (call.keywords if call else ()) if keyword.arg}
     for parameter, default in parameters:
         given = passed.get(parameter.arg)
-        value = _literal(constants.get(given.id) if isinstance(given, ast.Name) else given)
-        if default is None or value is not REQUIRED:
+        value = _value(given, constants)
+        if default is None or given is not None:
             entry.needed[parameter.arg] = value
+            if given is not None and value is REQUIRED:
+                entry.passed[parameter.arg] = ast.unparse(given)
         else:
             plain = _literal(default)
             entry.optional[parameter.arg] = ast.unparse(default) if plain is REQUIRED else as_yaml(plain)
+
+
+def _value(node: ast.expr | None, constants: dict[str, ast.expr]) -> Any:
+    return _literal(constants.get(node.id) if isinstance(node, ast.Name) else node)
+
+
+def _first_call(calls: list[ast.Call], pattern: str, constants: dict[str, ast.expr]) -> Found | None:
+    """With those of its keyword arguments that are literals."""
+    call = next((call for call in calls if re.search(pattern, ast.unparse(call.func))), None)
+    if call is None:
+        return None
+    values = {keyword.arg: _value(keyword.value, constants) for keyword in call.keywords if keyword.arg}
+    return Found(_name(call.func), "", {name: value for name, value in values.items() if value not in (REQUIRED, None)})
 
 
 def _literal(node: ast.expr | None) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from preflight._config.discover import REQUIRED, Discovery, as_yaml
+from preflight._config.discover import REQUIRED, Discovery, Found, as_yaml
 from preflight._errors import ConfigError
 from preflight._images import EXTENSIONS, list_images
 from preflight._words import shortened
@@ -59,27 +59,36 @@ def for_file(file: Path, config_folder: Path, discovery: Discovery) -> str:
         first, *others = by_role[role]
         lines = [f"{role}:", f"  _target_: {quoted(f'{place}:{first.name}')}"]
         for name, value in first.needed.items():
-            lines.append(f"  {name}: ???  # required" if value is REQUIRED else f"  {name}: {as_yaml(value)}")
+            why = f"the file passes {shortened(first.passed[name], 60)}" if name in first.passed else "required"
+            lines.append(f"  {name}: ???  # {why}" if value is REQUIRED else f"  {name}: {as_yaml(value)}")
         lines += [f"  # {name}: {shortened(default, 80)}" for name, default in first.optional.items()]
         for other in others:
             arguments = ", ".join([*other.needed, *other.optional])
             lines.append(f"# Also in the file: {other.name}({arguments})")
         return lines
 
-    lines = ["# Replace each ??? with a value. The commented arguments show their defaults.", ""]
-    lines += section("dataset") if by_role["dataset"] else ["dataset:", "  _target_: ???  # the file defines none"]
+    def inline(package: str, call: Found) -> str:
+        arguments = [f"{name}: {as_yaml(value)}" for name, value in call.needed.items()]
+        return "{" + ", ".join([f"_target_: {package}.{call.name}", *arguments]) + "}"
+
+    lines = section("dataset") if by_role["dataset"] else ["dataset:", "  _target_: ???  # the file defines none"]
     is_stream = by_role["dataset"] and by_role["dataset"][0].is_stream
-    lines += (LOADER.replace("  shuffle: true\n", "") if is_stream else LOADER).splitlines()
+    options = {"batch_size": 32, "num_workers": 2} | ({} if is_stream else {"shuffle": True})
+    options |= discovery.loader.needed if discovery.loader else {}
+    lines += ["", "loader:", *(f"  {name}: {as_yaml(value)}" for name, value in options.items())]
     for number, collate in enumerate(by_role["collate"]):
         lines.append(f"  {'# ' * bool(number)}collate_fn: {quoted(f'{place}:{collate.name}')}")
     if by_role["model"]:
         lines += ["", *section("model")]
     if by_role["model"] and not by_role["model"][0].is_lightning:
-        loss = f"loss: {{_target_: torch.nn.{discovery.loss or 'CrossEntropyLoss'}}}"
+        loss = "loss: " + inline("torch.nn", discovery.loss or Found("CrossEntropyLoss", "loss"))
         lines += ["", *(section("loss") if by_role["loss"] else [loss if discovery.loss else f"# {loss}"])]
-        optimizer = f"optimizer: {{_target_: torch.optim.{discovery.optimizer or 'AdamW'}, lr: 1e-3}}"
+        optimizer = "optimizer: " + inline("torch.optim", discovery.optimizer or Found("AdamW", "", {"lr": 0.001}))
         lines += [optimizer, _WIRING.format(place=quoted(f"{place}:step"))]
-    return "\n".join(lines).rstrip() + "\n"
+    head = "# The commented arguments show their defaults."
+    if any(": ???" in line for line in lines):
+        head += " Replace each ??? with a value, or with a {_target_: ...} that builds it."
+    return "\n".join([head, *lines]).rstrip() + "\n"
 
 
 def path_from(folder: Path, path: Path) -> str:

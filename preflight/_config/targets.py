@@ -12,6 +12,8 @@ from typing import Any
 
 from preflight._words import suggestion
 
+_ABBREVIATIONS = {"nn": "torch.nn", "optim": "torch.optim", "F": "torch.nn.functional", "np": "numpy"}
+
 
 class NoSuchTarget(Exception):
     """The name is wrong, as opposed to code that fails while it is imported."""
@@ -46,6 +48,8 @@ def locate(target: str, folder: Path) -> Any:
     else:
         path, *rest = f"{place}.{name}".split(".")
         if (found := _import(path)) is None:
+            if full := _ABBREVIATIONS.get(path):
+                raise NoSuchTarget(f"no module named {path} is installed. Did you mean {full}?")
             nearby = [*(file.stem for file in folder.glob("*.py")), "torch", "torchvision", "transformers", "preflight"]
             raise NoSuchTarget(f"no module named {path} is installed.{suggestion(path, set(nearby) - {path})}")
     for position, part in enumerate(rest):

@@ -13,6 +13,20 @@ from preflight._config.resolve import Call, Unresolved
 from preflight._words import shortened, suggestion
 
 Parser = Callable[[Any], Any]
+# Other libraries' words, and keys that have lost their indent.
+_MEANT_AT_TOP = {
+    "criterion": "loss",
+    "net": "model",
+    "network": "model",
+    "dataloader": "loader",
+    "lr": "optimizer.lr",
+    **{
+        name: f"loader.{name}"
+        for name in ("batch_size", "num_workers", "shuffle", "collate_fn", "drop_last", "sampler")
+    },
+    **{name: f"checks.{name}" for name in ("budget_s", "hang_s", "fail_on", "ignore", "simulate")},
+    **{name: f"machine.{name}" for name in ("gpu_memory_gib", "ram_gib", "shm_gib", "world_size")},
+}
 
 
 class Invalid(Exception):
@@ -29,15 +43,21 @@ def section(value: Any, key: Key, parsers: Mapping[str, Parser], mistakes: Mista
     clean = {}
     for name, item in value.items():
         if name not in parsers:
-            hint = suggestion(str(name), parsers) or f" The keys here are {', '.join(parsers)}."
+            hint = _meant(str(name), key, parsers) or f" The keys here are {', '.join(parsers)}."
             mistakes.add((*key, str(name)), f"unknown key.{hint}")
-        elif item is not None and not isinstance(item, Unresolved):
+        elif item is not None and not (isinstance(item, str) and item == "None") and not isinstance(item, Unresolved):
             try:
                 clean[name] = parsers[name](item)
             except Invalid as invalid:
                 wanted, _, hint = str(invalid).partition("\n")
                 mistakes.add((*key, name), f"must be {wanted}; got {_shown(item)}.{hint}")
     return clean
+
+
+def _meant(name: str, key: Key, parsers: Mapping[str, Parser]) -> str:
+    if not key and (meant := _MEANT_AT_TOP.get(name.lower())) and meant.partition(".")[0] in parsers:
+        return f" Did you mean {meant}?"
+    return suggestion(name, parsers)
 
 
 def anything(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any
 
 from preflight._failure import Failure
@@ -28,10 +29,15 @@ DATASET_LENGTH = Rule(
     remedy="make `__len__` and the sampler agree with the data",
 )
 RULES = BUILD_FAILED, DATASET_LENGTH
+_NOT_MEANT_AS_TEXT = re.compile(r"None|\(.*|[-+]?\d[\d.e-]*")
 
 
-def build_failed(what: str, failure: Failure) -> Finding:
+def build_failed(what: str, failure: Failure, arguments: dict[Any, Any] | None = None) -> Finding:
     fix = f"correct {failure.source}, or the arguments that the config gives it" if failure.source else None
+    texts = [(name, value) for name, value in (arguments or {}).items() if isinstance(value, str)]
+    if doubtful := next(((name, value) for name, value in texts if _NOT_MEANT_AS_TEXT.fullmatch(value)), None):
+        fix = "{} is the text {!r}. YAML has [a, b] for a tuple and null for None; ".format(*doubtful)
+        fix += "for a number from the environment, write ${oc.decode:${oc.env:NAME}}"
     if failure.what == "ModuleNotFoundError":
         fix = "install that package in this environment, or correct the import"
     elif failure.what in ("FileNotFoundError", "NotADirectoryError", "IsADirectoryError", "PermissionError"):
