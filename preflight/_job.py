@@ -30,7 +30,8 @@ class Job:
     # The objects are the caller's, who goes on to train them, and this process cannot be thrown away.
     borrowed: bool = False
     why_no_step: str = "no model"
-    tolerates_unused: bool = False  # DDP was told to find unused parameters
+    advice: str = ""  # a framework's usual cause, for a step that fails on every batch
+    ddp: str | None = None  # where DDP wraps the model: "strict", or "tolerant" of unused parameters
     group: Group = field(default_factory=Group)
     # Who gives each rank its part of the data: "user", "framework", or "unsaid" where a config names no sampler.
     divided_by: str = "user"

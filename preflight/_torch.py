@@ -37,6 +37,11 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
 
 
+def acts_on_its_gradient(parameter: torch.Tensor) -> bool:
+    """As one does whose optimizer steps inside backward."""
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
 def default_device() -> torch.device | None:
     """That of the innermost `with torch.device(...)`."""
     modes = reversed(torch.overrides._get_current_function_mode_stack())

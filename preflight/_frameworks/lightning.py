@@ -6,12 +6,17 @@ import contextlib
 import importlib
 import inspect
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import numpy as np
+import torch
 
 from preflight._job import Job, Step
 from preflight._journal import Journal
 from preflight._patch import Patch, patched
+from preflight._step.state import is_users_class
 
 # A module often makes, in one of these, the lists that its steps append to.
 _OPENING_HOOKS = ("on_train_start", "on_train_epoch_start", "on_validation_start", "on_validation_epoch_start")
@@ -117,15 +122,30 @@ def _stand_ins(module: Any) -> Iterator[Patch]:
         configured = [config.scheduler for config in module.trainer.lr_scheduler_configs]
         return one_or_all(configured or vars(module).get("preflight_schedulers", [])) or None
 
+    metrics = dict(module.trainer._logger_connector._callback_metrics) if module._trainer else {}
+
+    def log(name: str, value: Any, *_: Any, **__: Any) -> None:
+        if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) != 1:
+            raise ValueError(f"self.log({name!r}, ...) takes one number, and gets {list(value.shape)}")
+        if isinstance(value, torch.Tensor | int | float):
+            metrics[name] = torch.as_tensor(value).detach()
+
+    def log_dict(dictionary: Any, *_: Any, **__: Any) -> None:
+        for name, value in dictionary.items():
+            log(name, value)
+
     for part in module.modules():
         if is_module(part):
-            yield from ((part, name, nothing) for name in ("log", "log_dict", "print", "clip_gradients"))
+            yield from ((part, "log", log), (part, "log_dict", log_dict))
+            yield from ((part, name, nothing) for name in ("print", "clip_gradients"))
     yield module, "optimizers", lambda *_, **__: one_or_all(module.trainer.optimizers)
     yield module, "lr_schedulers", schedulers
     yield module, "manual_backward", lambda loss, *args, **kwargs: loss.backward(*args, **kwargs)
     if (trainer := module._trainer) is not None:
         loggers = importlib.import_module(_base_of(module).__module__.partition(".core")[0] + ".loggers.logger")
         yield trainer, "_loggers", [loggers.DummyLogger()]
+        yield trainer, "should_stop", trainer.should_stop
+        yield trainer._logger_connector, "_callback_metrics", metrics
 
 
 def _open_epoch(module: Any) -> None:
@@ -135,21 +155,60 @@ def _open_epoch(module: Any) -> None:
 
 
 def _step(name: str) -> Step:
+    training = name == "training_step"
+
     def step(module: Any, batch: Any) -> Any:
-        method = getattr(module, name)
-        parameters = inspect.signature(method).parameters
-        numbers = [0] * (min(3, sum(p.default is p.empty and p.kind != p.VAR_KEYWORD for p in parameters.values())) - 1)
-        if module._trainer is None:
-            return method(batch, *numbers)
-        state = module.trainer.state
-        stages = importlib.import_module(type(state).__module__).RunningStage
-        stage = stages.TRAINING if name == "training_step" else stages.VALIDATING
-        with patched([(state, "stage", stage)]), module.trainer.precision_plugin.forward_context():
-            result = method(batch, *numbers)
-        # Only an automatic training step's result is a loss: the others may return anything.
-        return result if name == "training_step" and module.automatic_optimization else None
+        with _in_stage(module, training):
+            with contextlib.suppress(Exception):
+                (module.on_train_batch_start if training else module.on_validation_batch_start)(batch, 0)
+            try:
+                result = _call_step(getattr(module, name), batch, 0)
+            except (AttributeError, TypeError) as error:
+                is_unset = isinstance(error, AttributeError) or "NoneType" in str(error)
+                if not is_unset or not _start_users_callbacks(module, batch):
+                    raise
+                result = _call_step(getattr(module, name), batch, 0)
+            # Only an automatic training step's result is a loss: the others may return anything.
+            if not training or not module.automatic_optimization:
+                return None
+            result = _call_step(module.training_step, batch, 1) if result is None else result  # it skips the first
+        if not isinstance(result, torch.Tensor | None) and not (isinstance(result, Mapping) and "loss" in result):
+            raise TypeError('Lightning wants training_step to return the loss, a mapping with the key "loss", or None')
+        return result
 
     return step
+
+
+def _call_step(method: Any, batch: Any, number: int) -> Any:
+    parameters = inspect.signature(method).parameters.values()
+    required = sum(p.default is p.empty and p.kind != p.VAR_KEYWORD for p in parameters)
+    return method(*(batch, number, 0)[: max(1, required)])
+
+
+@contextlib.contextmanager
+def _in_stage(module: Any, training: bool) -> Iterator[None]:
+    if module._trainer is None:
+        yield
+        return
+    state = module.trainer.state
+    stages = importlib.import_module(type(state).__module__).RunningStage
+    stage = stages.TRAINING if training else stages.VALIDATING
+    with patched([(state, "stage", stage)]), module.trainer.precision_plugin.forward_context():
+        yield
+
+
+def users_callbacks(trainer: Any) -> list[Any]:
+    return [callback for callback in getattr(trainer, "callbacks", ()) if is_users_class(callback.__class__)]
+
+
+def _start_users_callbacks(module: Any, batch: Any) -> bool:
+    """One may set what the step reads. They may also do anything else, so they run only once a step lacks something."""
+    callbacks = users_callbacks(module._trainer)
+    for callback in callbacks:
+        for name, more in (*((name, ()) for name in _OPENING_HOOKS), ("on_train_batch_start", (batch, 0))):
+            with contextlib.suppress(Exception):
+                getattr(callback, name)(module.trainer, module, *more)
+    return bool(callbacks)
 
 
 def _base_of(model: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from preflight._frameworks import lightning
-from preflight._hook.arguments import job_of
+from preflight._hook.arguments import ddp_of, job_of
 from preflight._hook.session import check_here
 from preflight._journal import Journal
 from preflight._report.report import Report
@@ -23,7 +23,7 @@ def check_trainer(trainer: Any, module: Any, options: dict[str, Any]) -> Report:
         given["optimizer"] = lightning.one_optimizer(list(trainer.optimizers))
     job = job_of(module if steppable else None, loaders[0], given | options)
     job.why_no_step = "training_step takes an iterator, or the batches of several loaders"
-    job.tolerates_unused = bool(getattr(trainer.strategy.model, "find_unused_parameters", False))
+    job.ddp = ddp_of(trainer.strategy.model)
 
     def move_batch(batch: Any, device: Any) -> Any:
         batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), dataloader_idx=0)
@@ -38,7 +38,7 @@ def check_trainer(trainer: Any, module: Any, options: dict[str, Any]) -> Report:
 
     job.move_batch = move_batch
     others = [trainer.datamodule, *trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
-    return check_here(job, False, around=noting, others=others)
+    return check_here(job, False, around=noting, others=[*others, *lightning.users_callbacks(trainer)])
 
 
 def _flattened(loaders: Any) -> list[Any]:

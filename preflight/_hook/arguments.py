@@ -6,6 +6,7 @@ import itertools
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from preflight._config.mistakes import Mistakes
 from preflight._config.schema import CHECKS, SETTINGS, WIRING, settings_of
@@ -43,7 +44,7 @@ def job_of(model: Any, loader: Any, given: dict[str, Any]) -> Job:
         job.steps = {"train": step, "val": objects["val_step"] or step}
         job.input_fields = list(inputs.values()) if isinstance(inputs, dict) else inputs
         job.make_optimizer = lambda: _innermost(optimizer)
-        job.tolerates_unused = _tolerates_unused(model)
+        job.ddp = ddp_of(model)
         if lightning.is_module(model) and not (objects["step"] or job.loss or inputs):
             job.steps |= lightning.steps_of(model, with_val=not objects["val_step"])
     return job
@@ -54,8 +55,11 @@ def device_of(model: Any) -> str:
     return next((str(tensor.device) for tensor in held if not tensor.is_meta), "cpu")
 
 
-def _tolerates_unused(model: torch.nn.Module) -> bool:
-    return any(vars(part).get(name) for part in model.modules() for name in ("find_unused_parameters", "static_graph"))
+def ddp_of(model: Any) -> str | None:
+    wrapper = next((part for part in model.modules() if isinstance(part, DistributedDataParallel)), None)
+    if wrapper is None:
+        return None
+    return "tolerant" if wrapper.find_unused_parameters or wrapper.static_graph else "strict"
 
 
 def _innermost(optimizer: Any) -> Any:

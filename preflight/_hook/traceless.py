@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import random
 import signal
 import threading
@@ -14,11 +15,13 @@ import numpy as np
 import torch
 
 from preflight._data import host
+from preflight._data.objects import reachable
 from preflight._gpu.weightless import weight_bytes
 from preflight._job import Job
 from preflight._ranks.group import world_size
 from preflight._ranks.solo import alone
 from preflight._step.state import Snapshot
+from preflight._torch import acts_on_its_gradient
 
 
 @contextlib.contextmanager
@@ -42,13 +45,15 @@ def objects_restored(job: Job, optimizer: Any, others: list[Any], moves: bool) -
     # The weights, their gradients and two moments. Without room for this copy no optimizer will step.
     weights = 4 * sum(map(weight_bytes, job.modules)) < host.available_memory()
     data = [part for loader in job.loaders.values() for part in (loader, loader.dataset)]
+    others = [*others, *(loader.sampler for loader in job.loaders.values()), *_in_shared_memory(job)]
     before = Snapshot([*job.modules, optimizer, job.loss, *job.steps.values(), *others], weights, skip=data)
     try:
         for module in job.modules:
             module.zero_grad()  # or backward would add to the caller's
         if moves and optimizer is not None:
             getattr(optimizer, "state", {}).clear()
-        with alone(job.model, optimizer) if job.model is not None and world_size() > 1 else contextlib.nullcontext():
+        hooked = job.model is not None and (world_size() > 1 or any(map(acts_on_its_gradient, job.model.parameters())))
+        with alone(job.model, optimizer) if hooked else contextlib.nullcontext():
             yield
     finally:
         with _uninterrupted():
@@ -56,6 +61,14 @@ def objects_restored(job: Job, optimizer: Any, others: list[Any], moves: bool) -
             if on_gpus:
                 torch.cuda.set_rng_state_all(on_gpus)
                 torch.cuda.empty_cache()
+
+
+def _in_shared_memory(job: Job) -> list[torch.Tensor]:
+    """A reader's writes to these reach this process. Where other workers or ranks are running, they may be theirs."""
+    if multiprocessing.active_children():
+        return []
+    held = reachable({name: loader.dataset for name, loader in job.loaders.items()}, most=2000, code=False)
+    return [v for _, v in held if type(v) is torch.Tensor and v.is_cpu and v.layout == torch.strided and v.is_shared()]
 
 
 @contextlib.contextmanager

@@ -33,13 +33,14 @@ class Snapshot:
         self._weights, self._room = weights, _MOST_IN_ALL
         self._undo: list[Callable[[], object]] = []
         self._pending = list(roots)
-        owners = {id(root) for root in self._pending}
+        self._owners = {id(root) for root in self._pending}
+        self._classes: set[type] = set()
         seen = {id(value): value for value in skip}
         while self._pending:
             value = self._pending.pop()
             if not issubclass(type(value), _ATOMS) and id(value) not in seen:
                 seen[id(value)] = value
-                self._remember(value, id(value) in owners)
+                self._remember(value, id(value) in self._owners)
 
     def restore(self) -> None:
         with torch.no_grad():
@@ -58,9 +59,7 @@ class Snapshot:
                 self._undo.append(functools.partial(set_generator_state, value, generator_state(value)))
         elif issubclass(kind, dict | list | set | deque | tuple):
             items = dict(value.items()) if issubclass(kind, dict) else list(value)
-            if not issubclass(kind, tuple) and (
-                kind.__module__ in ("builtins", "collections") or _is_users_class(kind)
-            ):
+            if not issubclass(kind, tuple) and (kind.__module__ in ("builtins", "collections") or is_users_class(kind)):
                 self._undo.append(functools.partial(_refill, value, items))
             self._pending += items.values() if isinstance(items, dict) else items
         elif kind is functools.partial:
@@ -69,12 +68,19 @@ class Snapshot:
             self._pending.append(value.__self__)
         elif kind is types.FunctionType:
             self._remember_closure(value)
-        elif is_root or issubclass(kind, _OWNED) or _is_users_class(kind):
+        elif is_root or issubclass(kind, _OWNED) or is_users_class(kind):
             self._undo.append(lambda: None if type(value) is kind else object.__setattr__(value, "__class__", kind))
             self._pending.append(attributes(value))
+            self._remember_class(kind)
             if isinstance(value, torch.jit.ScriptModule):  # its tensors are held in C++
                 self._pending += [*value.parameters(), *value.buffers(), *value.children()]
                 self._undo.append(functools.partial(setattr, value, "training", value.training))
+
+    def _remember_class(self, kind: type) -> None:
+        for owner in set(filter(is_users_class, kind.__mro__)) - self._classes:
+            self._classes.add(owner)
+            numbers = {name: value for name, value in vars(owner).items() if type(value) in (int, float, bool)}
+            self._undo += [functools.partial(_set_if_changed, owner, *item) for item in numbers.items()]
 
     def _has_room_for(self, count: int) -> bool:
         fits = count <= min(_MOST_COPIED_BYTES, self._room)
@@ -84,10 +90,13 @@ class Snapshot:
     def _remember_closure(self, function: types.FunctionType) -> None:
         if not is_users(function.__code__.co_filename):
             return
-        named = map(function.__globals__.get, function.__code__.co_names)
-        self._pending += [value for value in named if issubclass(type(value), _TRAINING_STATE + GENERATORS)]
+        for value in map(function.__globals__.get, function.__code__.co_names):
+            if issubclass(type(value), _TRAINING_STATE + GENERATORS) or _holds_a_model(value):
+                self._owners.add(id(value))
+                self._pending.append(value)
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # an empty cell
+                self._owners.update([id(cell.cell_contents)] * _holds_a_model(cell.cell_contents))
                 self._pending.append(cell.cell_contents)
                 self._undo.append(functools.partial(setattr, cell, "cell_contents", cell.cell_contents))
 
@@ -113,6 +122,17 @@ class Snapshot:
         self._undo.append(undo)
 
 
+def _holds_a_model(value: Any) -> bool:
+    """As an average of the weights does. Such an object is followed even if its class is a library's."""
+    held = () if type(value) is types.ModuleType else attributes(value).values()
+    return any(issubclass(type(part), torch.nn.Module) for part in held)
+
+
+def _set_if_changed(owner: type, name: str, value: Any) -> None:
+    if vars(owner).get(name) is not value:
+        setattr(owner, name, value)
+
+
 def _is_expanded(data: torch.Tensor) -> bool:
     return data.layout == torch.strided and 0 in data.stride() and data.numel() > 1
 
@@ -130,6 +150,6 @@ def _refill(container: Any, items: Any) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_users_class(kind: type) -> bool:
+def is_users_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return kind.__module__ == "__main__" or file is not None and is_users(file)
