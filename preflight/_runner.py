@@ -54,7 +54,7 @@ def run_stages(job: Job, device: Device, journal: Journal) -> None:
         if will_step and data:
             step_s = check_model(job, device, data, budget.less(2.0 * len(data), at_most=0.2), journal)
         else:
-            journal.skip("step", "no sample could be read" if will_step else job.why_no_step)
+            journal.skip("step", "the data gave no sample to step on" if will_step else job.why_no_step)
             for checks in data:
                 check_without_model(checks, budget)
 

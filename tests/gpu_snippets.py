@@ -1,5 +1,7 @@
 """Lines that a step might hold, and whether CUDA takes them. The simulated and the real GPU are held to one list."""
 
+import io
+
 import numpy as np
 import torch
 from support import Net
@@ -30,6 +32,12 @@ def under_autocast(work, **options):
         return work()
 
 
+def reloaded(y):
+    torch.save(y.detach(), file := io.BytesIO())
+    file.seek(0)
+    return y + torch.load(file)
+
+
 def default_device(y):
     with torch.device("cuda"):
         return y + torch.ones(3)
@@ -58,6 +66,7 @@ REFUSED = {
     "histogram": lambda y: torch.histogram(y.detach(), 4),
     "lengths": lambda y: pack_padded_sequence(y[..., None], torch.full((16,), 3, device=y.device), True),
     "torchscript": lambda y: scripted("def f(y):\n  return y + torch.ones(3)")(y),
+    "grad_outputs": lambda y: torch.autograd.grad(y * 2, y, torch.ones(16, 3)),
     "bce": lambda y: under_autocast(lambda: F.binary_cross_entropy(y.sigmoid(), torch.ones_like(y))),
 }
 ALLOWED = {
@@ -86,6 +95,8 @@ ALLOWED = {
     "torchscript": lambda y: scripted("def f(y):\n  return y + torch.ones(3, device=y.device)")(y),
     "autocast": lambda y: 1 / (under_autocast(lambda: (y @ y.T).dtype) == torch.float16),
     "autocast widens": lambda y: 1 / (under_autocast(lambda: (y @ y.T).exp().dtype) == torch.float32),
+    "half fft": lambda y: torch.fft.rfft(y.detach().half(), dim=0),
+    "saved and loaded": reloaded,
     "housekeeping": lambda y: (torch.cuda.synchronize(), torch.cuda.empty_cache(), torch.ones(3).pin_memory().cuda()),
 }
 

@@ -51,6 +51,16 @@ def test_values_that_default_collate_cannot_take(value):
     assert only(check_data(Samples(lambda i: (value, i))), "sample-uncollatable").field == "0"
 
 
+@pytest.mark.parametrize(
+    "odd", [lambda image: image[:, :99], lambda image: image.double() / 0, lambda image: image * 255]
+)
+def test_large_samples_are_let_go_as_they_are_read_and_lose_nothing(odd):
+    def image(index):
+        return torch.rand(3, 320, 320, generator=torch.Generator().manual_seed(index))
+
+    assert check_data(rarely(lambda i: (odd(image(i)), 0), lambda i: (image(i), 0)), batch_size=2).bad_samples() == RARE
+
+
 def test_a_size_that_follows_the_index():
     rows = torch.randn(160, 4)
     assert "follows the index" in only(check_data(Samples(lambda i: rows[:i])), "sample-shape").message

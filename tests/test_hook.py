@@ -1,4 +1,5 @@
 import io
+import multiprocessing
 import os
 import pickle
 import random
@@ -18,6 +19,8 @@ from torch import nn
 import preflight
 from preflight._data import host
 from preflight._hook import session
+
+OPTIMIZERS = []  # where no snapshot looks
 
 
 class Augmented(Samples):
@@ -94,6 +97,38 @@ def in_this_process(*args, **kwargs):
 def test_training_is_bit_for_bit_the_same(hook, workers, midway):
     plain, hooked = train(lambda *_, **__: None, workers, midway), train(hook, workers, midway)
     assert all(torch.equal(first, second) for first, second in zip(plain, hooked, strict=True))
+
+
+def test_state_that_is_held_in_odd_places():
+    class Counting(Net):
+        calls = 0
+
+    class Cached(Samples):
+        def __getitem__(self, index):
+            self.filled[index] = True
+            return row(index)
+
+    dataset, model = Cached(), Counting()
+    dataset.filled = torch.zeros(160, dtype=torch.bool).share_memory_()
+    sampler = torch.utils.data.WeightedRandomSampler(torch.ones(160), 160)
+    inner = torch.optim.Adam([model.fc.weight])
+    model.fc.weight.register_post_accumulate_grad_hook(lambda _: OPTIMIZERS[0].step())
+
+    def step(model, batch):
+        Counting.calls += 1
+        sampler.weights[0] += 1
+        return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+    OPTIMIZERS[:], before = [inner], sampler.weights.clone()
+    assert_clean(check_model(model, loader(dataset, sampler=sampler), step=step))
+    assert Counting.calls == 0 and torch.equal(sampler.weights, before) and not inner.state
+    assert multiprocessing.active_children() or not dataset.filled.any()
+
+
+@pytest.mark.parametrize("count", [16, 32])
+def test_an_epoch_of_one_or_two_batches(count):
+    report = check_model(data=Samples(count=count))
+    assert not report.findings and report.to_dict()["throughput"]["samples_per_s"] > 0
 
 
 def test_the_process_is_as_it_was():

@@ -87,6 +87,44 @@ def test_it_stops_on_a_rare_sample_and_names_it(tmp_path):
     assert only(raised.value.report, "index-range").samples == RARE
 
 
+class Reliant(Classifier):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.scale = 1.0
+
+    def configure_callbacks(self):
+        return Annealing()
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx) * self.scale * self.weight
+        self.trainer.should_stop = len(self.losses) > 12 and self.trainer.callback_metrics["loss"] > 0
+        return loss if batch_idx else None
+
+
+class Annealing(L.Callback):
+    epochs = 0
+
+    def on_train_epoch_start(self, trainer, module):
+        self.epochs += 1
+        module.weight = 1 / self.epochs
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+def test_a_step_that_relies_on_hooks_and_on_the_trainer(tmp_path):
+    (_, plain_logs, _), (_, logs, (callback,)) = fit(Reliant, tmp_path / "a", False), fit(Reliant, tmp_path / "b", True)
+    assert_clean(callback.report)
+    assert logs == plain_logs and "backward" not in skipped(callback.report)
+
+
+@pytest.mark.parametrize("ending", [lambda self, loss: {"los": loss}, lambda self, loss: self.log("v", loss.repeat(2))])
+def test_what_lightning_itself_refuses(tmp_path, ending):
+    class Wrong(Classifier):
+        def training_step(self, batch, batch_idx):
+            return ending(self, super().training_step(batch, batch_idx))
+
+    with pytest.raises(preflight.PreflightError, match="forward-error"):
+        fit(Wrong, tmp_path, True)
+
+
 def test_a_module_in_a_config_needs_no_step_or_optimizer(tmp_path):
     pipeline = """
         import lightning, torch

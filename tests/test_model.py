@@ -128,7 +128,7 @@ def test_state_that_is_carried_to_the_second_step(detach):
 
 def test_backward_can_be_left_out():
     model = Net(lambda net, x: net.fc(x).sigmoid().mul_(2))
-    assert "in place" in only(check_model(model), "backward-error").fix
+    assert "in place at tests/test_model.py" in only(check_model(model), "backward-error").fix
     report = check_model(model, backward=False)
     assert report.ok and "backward" in skipped(report)
 
@@ -164,6 +164,30 @@ def test_a_contrastive_loss_is_no_mixing():
 def test_a_fault_of_validation_alone():
     model = Net(lambda net, x: net.fc(x) if net.training else net.fc(x[:, :4]))
     assert only(check_model(model, val_loader=loader(Samples(lambda i: row(i + 500)))), "input-shape").split == "val"
+
+
+@pytest.mark.parametrize("detach", [False, True])
+def test_results_that_are_kept_with_their_graphs(detach):
+    def forward(net, x):
+        wide = net.fc(x).repeat(1, 1000)
+        net.kept.append(wide.detach() if detach else wide)
+        return wide[:, :3]
+
+    model = Net(forward, fc=nn.Linear(8, 3), kept=[])
+    report = check_model(model, Samples(count=640), machine={"gpu_memory_gib": 0.01})
+    assert [f.message[:10] for f in report.findings if f.code == "device-memory"] == ["kept keeps"] * (not detach)
+    assert not model.kept
+
+
+def test_labels_that_are_strings():
+    finding = only(check_model(data=Samples(lambda i: (features(i), "cat"))), "loss-mismatch")
+    assert finding.field == "1" and "strings to numbers" in finding.fix
+
+
+def test_mixing_is_blamed_on_the_module_that_does_it_and_not_on_the_next():
+    inner = Net(lambda net, x: net.fc(x + net.table[: len(x)]), fc=nn.Linear(8, 3), table=features(0, 16, 8))
+    finding = only(check_model(nn.Sequential(inner)), "batch-mixing", "warning")
+    assert finding.module == "0" and "row" in finding.message
 
 
 def test_a_compiled_model_runs_eagerly_and_says_so():

@@ -47,7 +47,7 @@ def test_the_hook_in_a_ddp_job(tmp_path):
         and first["rare"]["complete"]
         and first["rare"]["findings"][0][:2] == ["index-range", RARE]
     )
-    assert "DDP stops" in first["unused"]["findings"][0][3]
+    assert first["unused"]["raised"] and "DDP stops" in first["unused"]["findings"][0][3]
     assert "same samples" in first["no sampler"]["findings"][0][2]
     assert first["uneven"]["raised"] and "2 on rank 0, 4 on rank 1" in first["uneven"]["findings"][0][2]
     [(code, samples, message, _)] = first["own shards"]["findings"]

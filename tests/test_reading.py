@@ -31,6 +31,7 @@ def test_samples_that_fail_in_one_way_are_one_finding_with_their_line():
     report = check_data(Samples(lambda i: fail(i) if i % 10 else row(i), 2000))
     finding = only(report, "sample-error")
     assert finding.count == 1800 and report.bad_samples() == [i for i in range(2000) if i % 10]
+    assert "Sample 1: bad record 1. Sample 2: bad record 2." in finding.message
     assert finding.source.endswith(f"test_reading.py:{fail.__code__.co_firstlineno + 1}")
 
 

@@ -56,6 +56,13 @@ def test_backward_passes_through_its_entry():
     assert calls == [1]
 
 
+def test_acts_on_its_gradient():
+    parameter = nn.Parameter(torch.ones(1))
+    with parameter.register_post_accumulate_grad_hook(print):
+        assert _torch.acts_on_its_gradient(parameter)
+    assert not _torch.acts_on_its_gradient(parameter)
+
+
 def test_default_device():
     with torch.device("meta"):
         assert _torch.default_device() == torch.device("meta")

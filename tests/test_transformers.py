@@ -17,7 +17,26 @@ def texts(seed, count, bad=()):
     )
 
 
-def train(folder, checked, bad=()):
+class WarmingUp(transformers.Trainer):
+    calls = 0
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        self.calls += 1
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        return (loss, outputs) if return_outputs else loss * self.calls / 20
+
+
+class OwnStep(transformers.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        return super().training_step(model, inputs, num_items_in_batch) * 2
+
+
+class OldSignature(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False):
+        return super().compute_loss(model, inputs, return_outputs)
+
+
+def train(folder, checked, bad=(), kind=transformers.Trainer):
     from preflight.integrations.transformers import PreflightCallback
 
     transformers.set_seed(0)
@@ -29,7 +48,7 @@ def train(folder, checked, bad=()):
     )
     callbacks = [PreflightCallback()] * checked
     data = {"train_dataset": texts(0, 160, bad), "eval_dataset": texts(1, 24)}
-    trainer = transformers.Trainer(model, arguments, callbacks=callbacks, **data)
+    trainer = kind(model, arguments, callbacks=callbacks, **data)
     trainer.train()
     return (
         model,
@@ -38,12 +57,18 @@ def train(folder, checked, bad=()):
     )
 
 
-def test_weights_and_logs_are_the_same(tmp_path):
-    (plain, plain_logs, _), (checked, logs, (callback,)) = train(tmp_path, False), train(tmp_path, True)
+@pytest.mark.parametrize("kind", [transformers.Trainer, WarmingUp, OwnStep])
+def test_weights_and_logs_are_the_same(tmp_path, kind):
+    (plain, plain_logs, _), (checked, logs, (callback,)) = (train(tmp_path, on, kind=kind) for on in (False, True))
     assert_clean(callback.report)
     assert [split["stepped"] for split in callback.report.to_dict()["coverage"].values()] == [160, 24]
     assert logs == plain_logs and not list(tmp_path.iterdir())
     assert all(torch.equal(value, checked.state_dict()[name]) for name, value in plain.state_dict().items())
+
+
+def test_compute_loss_is_called_as_the_trainer_calls_it(tmp_path):
+    with pytest.raises(preflight.PreflightError, match="num_items_in_batch"):
+        train(tmp_path, True, kind=OldSignature)
 
 
 def test_it_stops_on_a_rare_sample_and_names_it(tmp_path):

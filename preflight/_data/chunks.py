@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
 import itertools
 import os
@@ -159,7 +160,7 @@ class _Scanner:
 
     def note_failure(self, index: int, error: BaseException) -> None:
         failure = Failure.caught(error)
-        failure = self._causes.setdefault(failure.origin, failure)
+        failure = dataclasses.replace(self._causes.setdefault(failure.origin, failure), text=failure.text)
         self.chunk.failures.append((index, failure, file_of_failure(self._desk, index, error)))
 
     def add(self, indices: list[int], samples: list[Any]) -> None:

@@ -96,13 +96,14 @@ def _clashes_in(name: str, batches: Batches, deadline: Deadline) -> Iterator[Cla
         return call(split.readers, collate_field, name, *batches.arguments(indices, 0))  # type: ignore[no-any-return]
 
     together = split.plan.batch_size > 1
-    sound = []
+    sound, unsound = [], []
     for kind in kinds[: 4 * _MOST_KINDS]:
         failure = attempt(*by_kind[kind][:1] * (1 + together))
         if isinstance(failure, Failure):
-            yield Clash(name, by_kind[kind], None, failure)
+            unsound.append(Clash(name, by_kind[kind], None, failure))
         else:
             sound.append(kind)
+    yield from _joined(unsound)
     if not together or not sound:
         return
     usual = max(by_kind[sound[0]], key=lambda variant: _reached(split, variant))
@@ -168,6 +169,11 @@ def _hollowed(value: Any) -> Any:
     return value if (parts := children(value)) is None else rebuilt(value, dict.fromkeys(parts, 0))
 
 
+def _alike(kind: Kind) -> tuple[str, str]:
+    """Images of every mode, for one, fail for one reason."""
+    return kind.category, kind.oddity
+
+
 def _family(kind: Kind) -> str:
     return "array" if kind.category == "number" else kind.category
 
@@ -204,7 +210,16 @@ def _can_meet(split: Split, clash: Clash, other: Variant) -> bool:
 def _joined(clashes: list[Clash]) -> list[Clash]:
     groups: dict[object, list[Clash]] = {}
     for clash in clashes:
-        groups.setdefault((clash.aspect, bool(clash.failure), bool(clash.changed), clash.likely), []).append(clash)
+        groups.setdefault(
+            (
+                clash.usual is None and _alike(clash.odd[0].kind),
+                clash.aspect,
+                bool(clash.failure),
+                bool(clash.changed),
+                clash.likely,
+            ),
+            [],
+        ).append(clash)
     return [
         Clash(
             first.field,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from preflight._failure import Failure
 _MOST_BYTES = 128 * 2**20
 _MOST_COLUMNS = 4096
 _MOST_CAUSES = 50
+_MOST_TEXTS = 3
 
 
 @dataclass
@@ -22,6 +23,7 @@ class ReadFault:
     failure: Failure
     samples: list[int] = field(default_factory=list)
     files: dict[int, str] = field(default_factory=dict)
+    texts: dict[int, str] = field(default_factory=dict)  # what the exceptions of the first few say
 
 
 @dataclass
@@ -66,6 +68,8 @@ class Records:
             known = failure.origin in self.faults or len(self.faults) < _MOST_CAUSES
             fault = self.faults.setdefault(failure.origin if known else None, ReadFault(failure))
             fault.samples.append(index)
+            if len(fault.texts) < _MOST_TEXTS or index < max(fault.texts):
+                fault.texts = dict(sorted((fault.texts | {index: failure.text}).items())[:_MOST_TEXTS])
             if file:
                 fault.files[index] = file
 
@@ -73,8 +77,9 @@ class Records:
         """Take in what another rank found in its part of the samples."""
         self.add_columns({(name, column.kind): column for name, column in other.all_columns()})
         for fault in other.faults.values():
-            for index in fault.samples:
-                self.add_failure(index, fault.failure, fault.files.get(index))
+            for index in sorted(fault.samples):
+                failure = replace(fault.failure, text=fault.texts.get(index, ""))
+                self.add_failure(index, failure, fault.files.get(index))
         self.kept |= other.kept
         self.described += other.described
         self.sample_bytes += other.sample_bytes

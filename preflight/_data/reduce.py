@@ -87,7 +87,7 @@ def extremes(array: np.ndarray) -> tuple[float, float]:
     if array.nbytes <= 2 * _BLOCK_BYTES or not array.flags.forc:
         return float(np.minimum.reduce(array, None)), float(np.maximum.reduce(array, None))
     flat, step = array.ravel("K"), _BLOCK_BYTES // array.itemsize
-    ends = []
+    ends: list[Any] = []
     for stop in range(len(flat), 0, -step):  # what was written last is nearest at hand
         block = flat[max(0, stop - step) : stop]
         ends += np.minimum.reduce(block), np.maximum.reduce(block)

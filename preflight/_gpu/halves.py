@@ -31,6 +31,12 @@ def call_under_autocast(name: str, function: Any, args: Any, kwargs: Any) -> Any
     mixed = name in _TO_THE_WIDEST and any(tensor.dtype == torch.float32 for tensor in tensors_in(args))
     if mixed or name in _IN_FLOAT32 and kwargs.get("out") is None:
         return _call_widened(function, args, kwargs)
+    return call(name, function, args, kwargs)
+
+
+def call(name: str, function: Any, args: Any, kwargs: Any) -> Any:
+    if name.startswith("fft_") and any(tensor.dtype == torch.float16 for tensor in tensors_in(args)):
+        return _call_widened(function, args, kwargs)  # only CUDA has these
     return function(*args, **kwargs)
 
 

@@ -103,7 +103,7 @@ class Calls(TorchFunctionMode):
         if torch.is_autocast_enabled("cpu"):
             result = halves.call_under_autocast(name, function, args, kwargs)
         else:
-            result = function(*args, **kwargs)
+            result = halves.call(name, function, args, kwargs)
         if name in ("_pack_padded_sequence", "_pad_packed_sequence"):
             self._tags.set(result[1], HOST)
         return self._placed(result, tag, given) if tag and isinstance(result, torch.Tensor) else result

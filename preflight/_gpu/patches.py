@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from preflight._data.fields import map_leaves
+from preflight._data.fields import map_leaves, tensors
 from preflight._failure import is_users
 from preflight._gpu.modes import Calls, Pretence, is_gpu
+from preflight._gpu.tags import UNKNOWN
 from preflight._patch import Patch
 from preflight._torch import BACKWARD_ENTRY
 
@@ -61,8 +62,7 @@ def stand_ins(pretence: Pretence) -> Iterator[Patch]:
     yield standing_in(torch, "is_autocast_enabled", lambda real, *_, **__: real("cpu"))
     yield standing_in(torch, "get_autocast_dtype", _autocast_dtype)
     yield standing_in(torch, "set_default_device", set_default_device)
-    yield standing_in(torch, "load", _load)
-    yield standing_in(torch.jit, "load", _load)
+    yield from (standing_in(owner, "load", functools.partial(_load, pretence)) for owner in (torch, torch.jit))
     yield standing_in(*BACKWARD_ENTRY, backward)
     yield torch, "Generator", _generator_class(pretence)
     yield from ((torch.cuda, f"{kind}Tensor", _tensor_class(f"{kind}Tensor")) for kind in _TENSOR_TYPES)
@@ -80,8 +80,11 @@ def _autocast_dtype(real: Any, device_type: str) -> Any:
     return real("cpu" if device_type == "cuda" and torch.is_autocast_enabled("cpu") else device_type)
 
 
-def _load(real: Any, file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _load(pretence: Pretence, real: Any, file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
     loaded = real(file, "cpu", *args, **kwargs)
+    if map_location is None:  # they would come back on the device that they were saved from
+        for _, tensor in tensors(loaded.state_dict() if isinstance(loaded, torch.nn.Module) else loaded):
+            pretence.tags.set(tensor, UNKNOWN)
     if map_location is None or not is_gpu(map_location):
         return loaded
     if isinstance(loaded, torch.nn.Module):

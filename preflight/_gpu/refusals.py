@@ -63,7 +63,7 @@ def of_kernel(name: str, operation: Any, args: Any, kwargs: Any, tags: Tags) -> 
                 fix = "start the sum from the number 0, or make that tensor with device=" if not stray.ndim else None
                 return Refusal(f"{name} writes a GPU result into a CPU tensor", fix, stray)
             if stray.ndim or name in _NO_HOST_SCALARS:
-                return Refusal(f"{name} gets tensors on the GPU and one of {list(stray.shape)} on the CPU", stray=stray)
+                return Refusal(f"{name} gets GPU tensors together with a CPU tensor", stray=stray)
     if name in _NO_INTEGERS and whole or name in _NO_HALVES and first.dtype in HALVES:
         return Refusal(f"CUDA has no {name} for {dtype}", "convert the operands with .float()")
     if name in _NO_KERNEL:
@@ -78,6 +78,11 @@ def of_call(name: str, args: Any, kwargs: Any, tags: Tags) -> Refusal | None:
         if isinstance(given, torch.Tensor) and tags.of(given) == GPU:
             what = _HOST_ARGUMENT[name].split("_")[name == "tensor_split"]
             return Refusal(f"{name.strip('_')} wants its {what} on the CPU", f"pass {what}.cpu()")
+    if name == "grad" and any(tags.of(output) == GPU for output in tensors_in(args[:1])):
+        if (
+            stray := next((t for t in tensors_in(kwargs.get("grad_outputs")) if t.ndim and tags.of(t) == HOST), None)
+        ) is not None:
+            return Refusal("autograd.grad gets GPU outputs and CPU grad_outputs", "use torch.ones_like(outputs)", stray)
     if not args or not isinstance(args[0], torch.Tensor):
         return None
     if name in ("numpy", "__array__") and not kwargs.get("force") and tags.of(args[0]) == GPU:

@@ -86,8 +86,8 @@ def time_parts(throughput: dict[str, Any]) -> list[tuple[str, float]]:
 
 def _coverage(name: str, split: dict[str, Any], report: Report) -> list[str]:
     scanned, total = split["scanned"], split["total"]
-    of = "samples of a stream that did not end" if total is None else f"of {total:,} samples"
-    lines = [f"{scanned:,} {of} read, {split['stepped']:,} through the model"]
+    of = "samples read, without reaching the stream's end" if total is None else f"of {total:,} samples read"
+    lines = [f"{scanned:,} {of}, {split['stepped']:,} through the model"]
     draws = (report._extras.get("draws") or {}).get(name, 0)
     if total and scanned < total and draws >= 30:
         # The rule of three.

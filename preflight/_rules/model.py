@@ -110,7 +110,9 @@ def step_fault(fault: Fault, failure: StepFailure, found: Diagnosis, split: Spli
             fix = f"give {field_name(trait.field)} the type that it has in the others, in {split.dataset_name}"
         elif trait.aspect == "size" and found.cause == "range" and field != found.field:
             fix = f"truncate {field_name(trait.field)} in the dataset, or enlarge {found.module or 'the table'}"
-        elif trait.aspect in ("size", "shape") and found.cause != "range":
+        elif trait.aspect == "value" and found.cause == "nonfinite":
+            fix = f"if such values mark missing data, replace or mask them in {split.dataset_name}; otherwise {fix}"
+        elif trait.aspect in ("size", "shape") and found.cause not in ("range", "nonfinite"):
             fix = f"truncate, pad or drop such samples, or handle that size at {failure.source or 'that layer'}"
     elif fault.samples:
         lead = f"{which} {agree(count, 'fails', 'fail')} among good ones. "
@@ -148,6 +150,9 @@ def _cause(fault: Fault, failure: StepFailure, found: Diagnosis) -> _Verdict:
         return _out_of_range(found)
     rule = {"dtype": INPUT_DTYPE, "shape": INPUT_SHAPE}.get(found.cause, FORWARD_ERROR)
     rule = LOSS_MISMATCH if failure.phase == "loss" else rule
+    if found.cause == "dtype" and "overflow" in failure.text:
+        fix = "use a constant that half precision can hold, such as torch.finfo(x.dtype).min"
+        return FORWARD_ERROR, f"{_layer(found)} is given a constant too large for {found.got}: {sentence(failure)}", fix
     if found.cause == "dtype":
         return rule, f"{_layer(found)} wants {found.wanted}, and gets {_got(found)}.", _dtype_fix(found, failure)
     if found.cause == "shape":
@@ -157,6 +162,10 @@ def _cause(fault: Fault, failure: StepFailure, found: Diagnosis) -> _Verdict:
     place = failure.source or "the call"
     if kinds := found.detail.get("not_tensors"):
         fix = "pick the tensor out: name it in `inputs` or `targets`, or unpack the model's output in a `step` function"
+        if holds := found.detail.get("holds"):
+            kinds = [f"{kinds[0]} of {holds} from field {found.field}"]
+            fix = "map the strings to numbers" if holds == "str" else "return one tensor, not a list of numbers,"
+            fix += f" for field {found.field} in the dataset"
         return rule, f"{_layer(found)} gets a {kinds[0]} where it wants a tensor: {sentence(failure)}", fix
     who = "The loss" if failure.phase == "loss" else found.module or "The step"
     fix = f"repair or remove these samples, or handle their case at {place}" if fault.samples else f"correct {place}"
@@ -234,6 +243,7 @@ def _nonfinite(failure: StepFailure, found: Diagnosis) -> _Verdict:
     hints = {
         ("sqrt", "pow", "std", "norm"): "add an epsilon under the root: its gradient at zero is infinite",
         ("log", "log2", "log10"): "clamp its argument above zero, or use log_softmax",
+        ("ctc",): "a target needs a frame for each token and each repeat: drop those too long, or set zero_infinity",
         ("softmax",): "leave at least one position of each row unmasked, or skip the samples that have none",
         ("div",): "add an epsilon to the divisor, or skip the samples that make it zero",
         (
@@ -265,10 +275,11 @@ def _in_backward(fault: Fault, failure: StepFailure, found: Diagnosis) -> _Verdi
     if fault.scope == "later":
         return BACKWARD_ERROR, what, "detach whatever is kept from one step to the next, such as a recurrent state"
     if "inplace" in failure.text:
+        where = f"at {found.detail['changed_at']}" if found.detail.get("changed_at") else "later"
         return (
             BACKWARD_ERROR,
             what,
-            "that result is changed in place later: write `x = x + y` for `x += y`, or drop inplace=True",
+            f"a tensor that it needs is changed in place {where}: write `x = x + y` for `x += y`, or drop inplace=True",
         )
     return BACKWARD_ERROR, what, f"correct {found.source or 'the operation'}"
 

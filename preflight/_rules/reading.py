@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from preflight._report.finding import Finding
 from preflight._rules import setup
 from preflight._rules.rule import Rule, agree, sentence, share_of
+from preflight._words import shortened
 
 if TYPE_CHECKING:
     from preflight._data.records import ReadFault
@@ -54,6 +55,9 @@ def unreadable(fault: ReadFault, split: Split, by_chance: bool = False) -> Findi
             fix = "raise an exception instead of exiting, and repair or remove these samples"
         return SAMPLE_CRASH.finding("error", f"Reading {which} kills the process: {sentence(failure)}", fix, **details)  # type: ignore[arg-type]
     message = f"Reading {which} raises {sentence(failure)}"
+    if len(set(fault.texts.values())) > 1:
+        texts = (f"Sample {index}: {sentence(shortened(text, 200))}" for index, text in fault.texts.items())
+        message = f"Reading {which} raises {failure.what}. {' '.join(texts)}"
     if by_chance:
         message += f" {agree(count, 'It', 'They')} can also succeed, so other samples may fail in training."
     effect = None

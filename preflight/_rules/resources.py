@@ -31,7 +31,7 @@ INPUT_BOUND = Rule(
     "input-bound",
     "The loader is slower than the model.",
     finds="comparing the real loader's steady rate with the step's.",
-    spares="a wait under 5 ms or under 30% of a step, and any timing of a simulated device.",
+    spares="a wait that is at times under 5 ms or under 30% of a step, and any timing of a simulated device.",
     remedy="run `preflight bench --tune`, or move work out of `__getitem__`",
 )
 RULES = HOST_MEMORY, DEVICE_MEMORY, INPUT_BOUND
@@ -96,17 +96,28 @@ def out_of_memory(split: str, batch: int, most: int | None, device: str) -> Find
     return DEVICE_MEMORY.finding("error", f"{what} runs out of memory on {device}.", _smaller_batch(most), split=split)
 
 
+def hoarding(path: str, each: float, steps: int, limit: float, on_gpu: bool) -> Finding | None:
+    if each * steps < limit / 20:
+        return None
+    message = f"{path} keeps {size(each)} or more from every step, with its graph: {size(each * steps)} in an epoch."
+    fix = f"clear {path} after each step, or keep only what you need, as .detach().cpu() or .item()"
+    severity = "warning" if each * steps > limit / 2 else "info"
+    return (DEVICE_MEMORY if on_gpu else HOST_MEMORY).finding(
+        severity, message, fix, effect="memory grows with each step"
+    )
+
+
 def _smaller_batch(most: int | None) -> str:
     if most == 0:
         return "no batch size fits: shard the model, freeze most of it, checkpoint the activations or use a larger GPU"
     return DEVICE_MEMORY.remedy if most is None else f"lower batch_size to {most:,} and accumulate gradients"
 
 
-def input_bound(batch_s: float, step_s: float, device: str) -> Finding | None:
-    """`batch_s` is the time between batches of a loader that nothing holds back."""
-    wait = batch_s - step_s
-    if wait < _LEAST_WAIT_S or wait / batch_s < _LEAST_WAIT_SHARE:
+def input_bound(batch_s: float, best_s: float, step_s: float, device: str) -> Finding | None:
+    """The time between the batches of a loader that nothing holds back: the mean, and that of its best stretch."""
+    if best_s - step_s < max(_LEAST_WAIT_S, _LEAST_WAIT_SHARE * best_s):
         return None
+    wait = batch_s - step_s
     message = (
         f"A batch takes {batch_s * 1000:,.1f} ms to come and {step_s * 1000:,.1f} ms to step on {device}, "
         f"so the step would wait {wait / batch_s:.0%} of the time."

@@ -56,19 +56,18 @@ _UNTRAINED = {
 }
 
 
-def untrained(found: Untrained, swept_all: bool, ranks: int) -> Finding:
+def untrained(found: Untrained, swept_all: bool, ranks: int, ddp: str | None) -> Finding:
     words, fix = _UNTRAINED[found.reason]
     certain = found.reason != "spare" and (found.reason != "idle" or swept_all)
+    severity = "warning" if certain else "info"
     effect = None
-    if ranks > 1 and found.reason in ("cut-off", "never-called", "idle", "spare"):
-        certain = certain or found.reason == "spare"
+    if ranks > 1 and ddp != "tolerant" and found.reason in ("cut-off", "never-called", "idle", "spare"):
+        severity = "error" if ddp == "strict" else "warning" if certain or found.reason == "spare" else "info"
         effect = f"with {ranks} ranks, DDP stops at the next step unless find_unused_parameters=True"
     layers = {name.rpartition(".")[0] for name in found.names}
     message = f"{counted(found.count, 'value')} in {listed(found.names, 4)} {words}."
     module = _common_parent(layers) if found.reason != "remade" else None
-    return UNUSED_PARAMETERS.finding(
-        "warning" if certain else "info", message, fix, module=module, effect=effect, split="train"
-    )
+    return UNUSED_PARAMETERS.finding(severity, message, fix, module=module, effect=effect, split="train")
 
 
 def mixing(found: Mixing) -> Finding:
@@ -77,6 +76,8 @@ def mixing(found: Mixing) -> Finding:
     fix, effect = None, "the model learns from its neighbours, and predicts differently in another batch"
     if found.sequence_first:
         fix = "pass batch_first=True to that layer: it takes dimension 0 for time"
+    elif found.depends_on == "row":
+        fix, effect = "look for a table, such as positions, that is indexed or added along the batch's axis", None
     elif "Softmax" in found.layer:
         fix = "take the softmax over the classes (dim=-1), not over the batch"
     if found.deliberate and not found.sequence_first:

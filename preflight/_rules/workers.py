@@ -147,4 +147,9 @@ def duplicated(shards: list[Shard], split: Split) -> Finding | None:
     if not (in_step or overlapping or whole):
         return None
     message = f"The workers of {split.dataset_name} yield the same samples: {shared:,} of {length:,} compared."
+    if shards[0].ended and shards[1].ended and shared < length:
+        fix = "if __iter__ shuffles before it divides the samples, give that shuffle one seed in all the workers"
+        return WORKER_DUPLICATES.finding(
+            "warning", message, fix, effect="an epoch repeats some samples and may lose others"
+        )
     return WORKER_DUPLICATES.finding("warning", message, effect=f"an epoch holds them up to {split.workers} times")

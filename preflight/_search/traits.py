@@ -56,7 +56,8 @@ def _differences(
         usual = records.columns(name)[0]
         if usual is not column:
             usual_shape = tuple(usual.dims[0].tolist())
-            words = f"is {kind.label(shape)} where the others have {usual.kind.label(usual_shape)}"
+            like = "the likes of " * usual.shape_varies
+            words = f"is {kind.label(shape)} where the others have {like}{usual.kind.label(usual_shape)}"
             nested = {"container", "none"} & {kind.category, usual.kind.category}
             aspect = (
                 "structure"

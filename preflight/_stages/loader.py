@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from preflight._throughput.measure import Iteration, iterate, time_parts
 from preflight._throughput.parts import time_transfer
 
 _PROBE_S = 0.6
+_LEAST_WORK_S = 0.002
 
 
 def check_loader(scan: Scan, device: Device, deadline: Deadline) -> Iteration | None:
@@ -55,8 +57,11 @@ def compare_with_step(iteration: Iteration, step_s: float | None, device: Device
         return
     journal.record("throughput", step_ms=round(step_s * 1000, 3))
     # Without workers the step waits for the whole of each read.
-    batch_s = float(iteration.waits.mean()) + (0 if iteration.workers else step_s)
-    journal.finding(resources.input_bound(batch_s, step_s, device.name))
+    unshared_s = 0 if iteration.workers else step_s
+    # On a busy machine any loader is slow for a moment.
+    best_s = min(iteration.window_waits) if iteration.work_s > _LEAST_WORK_S else 0
+    mean_s = float(iteration.waits.mean())
+    journal.finding(resources.input_bound(mean_s + unshared_s, best_s + unshared_s, step_s, device.name))
 
 
 def rates(split: Split, iteration: Iteration, seconds: float) -> dict[str, float | None]:
@@ -65,6 +70,7 @@ def rates(split: Split, iteration: Iteration, seconds: float) -> dict[str, float
     with contextlib.suppress(Lost):
         chosen = list(itertools.islice(filter(None, batches), 9 if seconds < 1 else 200))
         parts = call(split.readers, time_parts, chosen, split.is_stream, seconds)
+    iteration.work_s = sum(parts or (math.inf,))
     read_ms, collate_ms = (round(part * 1000, 3) for part in parts) if parts else (None, None)
     measured = {"samples_per_s": round(iteration.samples_per_s, 1), "read_ms": read_ms, "collate_ms": collate_ms}
     return measured | {"transfer_ms": None, "step_ms": None}

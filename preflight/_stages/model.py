@@ -155,6 +155,4 @@ def _check_parameters(checks: StepChecks, swept_all: bool, journal: Journal) -> 
     stepper = checks.stepper
     if stepper.backward_count and not stepper.runs_own_backward:
         for found in find_untrained(stepper, checks.trace):
-            journal.finding(
-                training.untrained(found, swept_all, 1 if stepper.job.tolerates_unused else stepper.job.ranks)
-            )
+            journal.finding(training.untrained(found, swept_all, stepper.job.ranks, stepper.job.ddp))

@@ -122,11 +122,11 @@ class StepChecks:
         batch = self.data.batches.form(indices, seed).batch
         if not self.tried and isinstance(step := self.stepper.job.steps[self.split.name], WiredStep):
             step.require_fields(self.stepper.job.model, batch)
-        self.tried.update(indices)
         self.split.journal.progress(f"trying {self.split.name}", len(self.tried), None)
         if self.hunt.base and len(indices) != len(self.hunt.base):
             self.stepper.reset()
         failure = self.step(indices, batch, seed)
+        self.tried.update(indices)
         if self.hunt.base and len(indices) != len(self.hunt.base):
             self.stepper.reset()
         return failure
@@ -161,7 +161,8 @@ class StepChecks:
         bounds = [bound for bound in self.trace.bounds if not (bound.silent and self.split.has_error)]
         for bound, samples in self.data.screen(bounds, deadline).items():
             if bound.silent:
-                self.split.report(training.targets_out_of_range(bound, samples, self.split))
+                if not any(samples == set(finding.samples or ()) for finding in self.split.blamed.values()):
+                    self.split.report(training.targets_out_of_range(bound, samples, self.split))
             elif self.hunt.base:
                 self.hunt.confirm(_outside(bound, samples))
 
@@ -179,6 +180,8 @@ class StepChecks:
             self._diagnoses[fault] = self._diagnose(fault, [], fault.batch)
         assert isinstance(fault.failure, StepFailure)
         finding = model.step_fault(fault, fault.failure, self._diagnoses[fault], self.split)
+        if fault.scope == "always" and fault.failure.what in ("KeyError", "ValueError") and self.stepper.job.advice:
+            finding = dataclasses.replace(finding, fix=f"{finding.fix}. {self.stepper.job.advice}")
         self.split.report(finding, ("step", id(fault)))
 
     def _is_artefact_of_width(self, fault: Fault) -> bool:

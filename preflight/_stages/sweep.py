@@ -6,11 +6,14 @@ import contextlib
 import time
 
 from preflight._budget import Deadline
+from preflight._data import host
 from preflight._data.batches import Formed, Unclear, as_formed, form
 from preflight._data.pool import Arguments
-from preflight._rules import reading
+from preflight._rules import reading, resources
 from preflight._stages.steps import StepChecks
+from preflight._step.hoard import find_hoard
 
+_HOARDING_STEPS = 16
 _CHEAP_S = 5.0  # once the scan has listed all of a fault's samples, the rest is swept only if it is this quick
 
 
@@ -36,6 +39,7 @@ def sweep(checks: StepChecks, deadline: Deadline) -> bool:
                 return batches.arguments(hunt.filled(indices, size), seed)
         return None
 
+    checks.stepper.reset()
     started = time.monotonic()
     for (indices, kept, seed), result in split.readers.run(form, supply):
         formed, members = as_formed(result), own.pop(seed)
@@ -48,6 +52,8 @@ def sweep(checks: StepChecks, deadline: Deadline) -> bool:
                 started = time.monotonic()
                 failure = checks.step(indices, formed.batch, seed)
                 busy_s += time.monotonic() - started
+                if split.name == "train" and checks.stepper.steps_since_reset == _HOARDING_STEPS:
+                    _check_hoard(checks)
                 stepped += len(set(members) - before)
                 if failure and not split.excluded.intersection(indices):
                     hunt.investigate(indices, seed, failure, natural=True)
@@ -57,6 +63,18 @@ def sweep(checks: StepChecks, deadline: Deadline) -> bool:
         started = time.monotonic()
     split.journal.cover(split.name, stepped=min(stepped, split.plan.length or stepped))
     return not cut_short and not deadline.passed
+
+
+def _check_hoard(checks: StepChecks) -> None:
+    stepper, plan, machine = checks.stepper, checks.split.plan, checks.split.settings.machine
+    if (hoard := find_hoard(stepper.job.model, _HOARDING_STEPS)) is None:
+        return
+    stepper.reset()  # or the sweep itself would fill the memory
+    stated = machine.gpu_memory_gib or (None if stepper.device.is_cuda else machine.ram_gib)
+    limit = stated * 2**30 if stated else stepper.device.capacity() or host.total_memory()
+    each = hoard.bytes_per_step * plan.batch_size / checks.hunt.width
+    on_gpu = stepper.device.is_cuda or bool(machine.gpu_memory_gib)
+    checks.split.report(resources.hoarding(hoard.path, each, plan.batch_count or 1, limit, on_gpu), "hoard")
 
 
 def _parts(batch: list[int], width: int, checks: StepChecks) -> list[list[int]]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from preflight._data.fields import map_leaves, tensors
+from preflight._data.fields import children, map_leaves, tensors
 from preflight._step.operations import IndexGuard, Limit
 from preflight._step.provenance import storage_of, tensors_in
 from preflight._step.stepper import StepFailure
@@ -56,6 +56,8 @@ def diagnose(failure: StepFailure, trace: Trace, batch: Any) -> Diagnosis:
         result.layer = ""
         if failure.phase == "backward" and (place := trace.in_backward):
             result.module, result.source, result.layer = place.module, place.source, place.operation
+            changes = (trace.changed_at.get(storage) for storage in trace.saved_by.get(place, ()))
+            result.detail["changed_at"] = next((c.source or c.module for c in changes if c and c != place), None)
     elif trace.broken_limit:
         _explain_limit(result, trace.broken_limit[0], trace)
     elif call := _fatal_call(trace, failure) or (innermost if innermost and _is_torchs(innermost.function) else None):
@@ -100,7 +102,11 @@ def _explain_limit(result: Diagnosis, limit: Limit, trace: Trace) -> None:
 
 
 def _explain_call(result: Diagnosis, call: Invocation, trace: Trace, failure: StepFailure) -> None:
-    owners = {storage_of(p): name for name, p in trace.stepper.parameters.items()}
+    held = [
+        *trace.stepper.parameters.items(),
+        *(b for b in trace.stepper.job.model.named_buffers() if "running" in b[0]),
+    ]
+    owners = {storage_of(tensor): name for name, tensor in held}
     given = list(tensors_in((call.args, call.kwargs)))
     weights = [tensor for tensor in given if storage_of(tensor) in owners]
     data = [tensor for tensor in given if storage_of(tensor) not in owners]
@@ -114,6 +120,9 @@ def _explain_call(result: Diagnosis, call: Invocation, trace: Trace, failure: St
     if not data or failure.what in ("TypeError", "AttributeError", "KeyError"):
         kinds = [type(value).__name__ for value in call.args if isinstance(value, list | tuple | dict | str)]
         result.detail["not_tensors"] = kinds if _is_torchs(layer) or failure.phase == "loss" else []
+        for name, part in (children(trace.batch) or {}).items() if result.detail["not_tensors"] else ():
+            if isinstance(part, list | tuple) and part and any(part is value for value in call.args):
+                result.field, result.detail["holds"] = str(name), type(part[0]).__name__
         return
     result.got = " and ".join(map(describe, data[:3] if weights else given[:3]))
     culprit = data[-1] if failure.phase == "loss" else data[0]

@@ -21,6 +21,7 @@ class LossDoubt:
     output: tuple[int, ...]
     target: tuple[int, ...]
     field: str | None
+    maker: Any  # the node of the graph that gave the output its values
 
 
 def doubt_about(name: str, args: Any, kwargs: dict[str, Any], provenance: Provenance) -> LossDoubt | None:
@@ -39,12 +40,13 @@ def doubt_about(name: str, args: Any, kwargs: dict[str, Any], provenance: Proven
     elif name == "cross_entropy" and output.ndim > 1 and output.shape[1] == 1:
         problem = "one-class"
     elif name in ("cross_entropy", "binary_cross_entropy_with_logits"):
-        problem = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}.get(_made_by(output))
+        problem = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}.get(type(_maker(output)).__name__)
     elif name in ("nll_loss", "kl_div", "ctc_loss") and output.requires_grad and (output.detach() > 1e-3).any():
         problem = "not-logs"
     if problem is None:
         return None
-    return LossDoubt(problem, tuple(output.shape), tuple(target.shape), next(iter(provenance.fields(target)), None))
+    field = next(iter(provenance.fields(target)), None) if problem == "broadcast" else None
+    return LossDoubt(problem, tuple(output.shape), tuple(target.shape), field, _maker(output))
 
 
 def _broadcasts(output: torch.Tensor, target: torch.Tensor) -> bool:
@@ -54,10 +56,10 @@ def _broadcasts(output: torch.Tensor, target: torch.Tensor) -> bool:
     return False
 
 
-def _made_by(tensor: torch.Tensor) -> str:
+def _maker(tensor: torch.Tensor) -> Any:
     node = tensor.grad_fn
     while node is not None and (
         node.name().removeprefix("Unsafe").startswith(_RESHAPES) or node.name() == "TBackward0"
     ):
         node = node.next_functions[0][0]
-    return "" if node is None else str(node.name())
+    return node

@@ -7,6 +7,7 @@ that follows. A tensor that has none, as in a graph's batch, means that the prob
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -105,7 +106,12 @@ class _Probe:
             changed = self._forward(inputs)
             if _differs(plain[-1].output, changed[-1].output, small[-1].output, rows, compared):
                 calls = zip(plain, changed, small, strict=True) if len(plain) == len(changed) else ()
-                first = (a.module for a, b, c in calls if _differs(a.output, b.output, c.output, rows, compared))
+                first = (
+                    a.module
+                    for a, b, c in calls
+                    if _differs(a.output, b.output, c.output, rows, compared)
+                    and not _differs(a.inputs, b.inputs, c.inputs, rows, compared)
+                )
                 module = next(first, self._module)
                 sequence_first = any(getattr(part, "batch_first", True) is False for part in module.modules())
                 name = self._stepper.names[module] or None
@@ -119,8 +125,9 @@ class _Probe:
         def note(module: torch.nn.Module, args: Any, output: Any) -> None:
             nonlocal held
             if module in stepper.names:
-                held += sum(tensor.numel() for _, tensor in tensors(output))
-                calls.append(_Call(module, None, _copied(output) if held < 2**26 or module is self._module else None))
+                held += sum(tensor.numel() for _, tensor in tensors((args, output)))
+                has_room = held < 2**26 or module is self._module
+                calls.append(_Call(module, *(_copied((args, output)) if has_room else (None, None))))
 
         stepper.reset()
         stepper.set_mode("val")
@@ -129,7 +136,7 @@ class _Probe:
         try:
             with stepper.guarded(), torch.no_grad(), register_module_forward_hook(note):
                 args, kwargs = _copied(inputs)
-                with watch or contextlib.nullcontext():
+                with watch or contextlib.nullcontext(), warnings.catch_warnings(record=True):
                     self._module(*args, **kwargs)
         except Exception:
             raise _CannotTell from None

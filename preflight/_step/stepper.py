@@ -63,7 +63,7 @@ class Stepper:
         self._kept_in_eval = [m for m in self.names if not m.training] if job.borrowed and job.model.training else []
         self.given_gradient: set[str] = set()
         self.has_loss = self.runs_own_backward = False
-        self.backward_count = 0
+        self.backward_count = self.steps_since_reset = 0
         self.loss: Any = None  # of the step that is running
         self.last_loss: tuple[torch.Size | None, bool] = None, False  # its shape, and whether it required grad
         self._phase, self._is_timed = "forward", False
@@ -77,6 +77,7 @@ class Stepper:
         """Back to the buffers and attributes of before the first step."""
         self._start.restore()
         self._split = None
+        self.steps_since_reset = 0
 
     def run(
         self, split: str, batch: Any, seed: int, update: bool = False, watch: Watch | None = None, samples: Any = ()
@@ -133,6 +134,7 @@ class Stepper:
             self.loss = None
             for parameter in self.parameters.values():
                 parameter.grad = None
+        self.steps_since_reset += 1
         self._slowest_s = max(self._slowest_s or 0.0, time.monotonic() - started)
         return None
 

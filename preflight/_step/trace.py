@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -49,6 +50,7 @@ class Trace:
 
     stepper: Stepper
     seek_nonfinite: bool = False
+    batch: Any = None  # as the step got it
     provenance: Provenance = field(default_factory=lambda: Provenance(None))
     trail: deque[str] = field(default_factory=lambda: deque(maxlen=5))
     open_modules: list[Invocation] = field(default_factory=list)  # after a failure, those that it came through
@@ -62,12 +64,14 @@ class Trace:
     leaves: list[torch.Tensor] = field(default_factory=list)  # of the loss's graph
     made: set[torch.nn.Module] = field(default_factory=set)  # modules that were given parameters during the step
     used: set[torch.UntypedStorage | None] = field(default_factory=set)  # the weights that kernels were given
+    saved_by: dict[Place, set[int]] = field(default_factory=dict)  # the storages that each call may have saved
+    changed_at: dict[int, Place] = field(default_factory=dict)  # where each was last changed in place
     called: set[torch.nn.Module] = field(default_factory=set)
 
     @contextlib.contextmanager
     def watching(self, batch: Any) -> Iterator[None]:
         with self.stepper.device.suspended():
-            self.provenance = Provenance(batch)
+            self.batch, self.provenance = batch, Provenance(batch)
         with (
             register_module_forward_pre_hook(self._enter_module),
             register_module_forward_hook(self._leave_module),
@@ -132,10 +136,20 @@ class _Calls(TorchFunctionMode):
         except Exception as error:
             trace.failed_call = Invocation(function, args, kwargs, trace.place(name), str(error))
             raise
+        if (
+            args
+            and isinstance(args[0], torch.Tensor)
+            and result is args[0]
+            and (name.endswith("_") or kwargs.get("inplace"))
+            or name == "__setitem__"
+        ):
+            trace.changed_at[id(storage_of(args[0]))] = trace.place(name)
         for output in tensors_in(result):
             node: Any = output.grad_fn
             if node is not None and "preflight" not in node.metadata:
                 node.metadata["preflight"] = place = trace.place(name)
+                storages = (id(storage_of(tensor)) for tensor in tensors_in((args, output)))
+                trace.saved_by.setdefault(place, set()).update(storages)
                 node.register_prehook(lambda _, place=place: setattr(trace, "in_backward", place))
         return result
 
@@ -146,7 +160,10 @@ class _Calls(TorchFunctionMode):
         if name == "binary_cross_entropy_with_logits" and kwargs.get("reduction") != "none":
             trace.check(Limit("probability", args[1], 0, 1), name, silent=name)
         if doubt := doubt_about(name, args, kwargs, trace.provenance):
-            trace.doubts.append((doubt, trace.place(name)))
+            place = trace.place(name)
+            if doubt.problem != "broadcast" and doubt.maker and (made := doubt.maker.metadata.get("preflight")):
+                place = Place(made.module or place.module, place.source or made.source, name)
+            trace.doubts.append((dataclasses.replace(doubt, maker=None), place))
 
 
 class _Operations(TorchDispatchMode):

@@ -29,7 +29,6 @@ from preflight._throughput.measure import Iteration, iterate
 from preflight._throughput.tune import tune
 
 _MOST_S = 8.0
-_WINDOWS = 5
 
 
 def run_bench(job: Job, device: Device, journal: Journal, options: BenchOptions) -> None:
@@ -86,9 +85,7 @@ def _time_samples(split: Split, seconds: float) -> float:
 
 def _steady_state(split: Split, iteration: Iteration) -> dict[str, Any]:
     waits, rate = iteration.waits, iteration.samples_per_s
-    rounds = max(1, iteration.workers)
-    windows = np.array_split(waits[: len(waits) // rounds * rounds].reshape(-1, rounds), _WINDOWS)
-    spread = [iteration.batch_size / max(window.mean(), 1e-9) for window in windows if window.size] or [rate]
+    spread = [iteration.batch_size / max(wait, 1e-9) for wait in iteration.window_waits]
     sample_bytes = float(np.mean(iteration.batch_bytes)) / iteration.batch_size
     count = split.plan.batch_count or (len(iteration.arrivals) if iteration.ended else None)
     return {

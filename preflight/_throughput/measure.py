@@ -41,6 +41,7 @@ class Iteration:
     tensor_count: int = 0
     worker_cpu: float | None = None  # each worker's share of one core
     worker_bytes: int | None = None
+    work_s: float = 0.0  # reading and collating one batch, where that has been timed
     disk_bytes: int | None = None  # what the reads fetched from storage, as opposed to the cache
 
     @property
@@ -48,9 +49,16 @@ class Iteration:
         """For each batch of the steady state: past the start and the prefetched batches, in whole rounds of workers."""
         if self.ended and len(self.arrivals) <= self.prefetched + self.workers:  # it never had one
             return np.full(len(self.arrivals), self.arrivals[-1] / len(self.arrivals))
-        warm = min(max(1, self.prefetched), len(self.arrivals) // 2)
+        warm = min(max(1, self.prefetched), (len(self.arrivals) - 1) // 2)
         waits = np.diff(self.arrivals)[warm:] if len(self.arrivals) > 1 else np.array(self.arrivals)
         return waits[: len(waits) - len(waits) % max(1, self.workers) or len(waits)]
+
+    @property
+    def window_waits(self) -> list[float]:
+        """The mean wait in each of five stretches."""
+        waits, rounds = self.waits, max(1, self.workers)
+        windows = np.array_split(waits[: len(waits) // rounds * rounds].reshape(-1, rounds), 5)
+        return [float(window.mean()) for window in windows if window.size] or [float(waits.mean())]
 
     @property
     def startup_s(self) -> float:
@@ -84,7 +92,7 @@ def iterate_loader(
     loader = _own_copy(desk, options)
     result = Iteration(workers=loader.num_workers, prefetched=loader.num_workers * (loader.prefetch_factor or 0))
     # An epoch that is over once the prefetched batches have come shows only how fast a queue is emptied.
-    if most is None and epoch and (epochs := -(-_STEADY_ROUNDS * result.prefetched // epoch)) > 1:
+    if most is None and epoch and (epochs := -(-_STEADY_ROUNDS * max(1, result.prefetched) // epoch)) > 1:
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         vars(loader)[name] = _Repeated(getattr(loader, name), epochs)
     started, meter, deadline, last_call = time.perf_counter(), None, Deadline(), Deadline()
