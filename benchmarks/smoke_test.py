@@ -32,7 +32,8 @@ def fast_dev_run(path: str) -> None:
 
     precision = {"bf16-mixed": "bf16-mixed", "fp16-mixed": "bf16-mixed"}.get(config.get("precision"), "32-true")
     trainer = lightning.Trainer(accelerator="cpu", fast_dev_run=True, precision=precision)
-    trainer.fit(Job(), built["loader"], built["val_loader"])
+    module = built["model"] if isinstance(built["model"], lightning.LightningModule) else Job()
+    trainer.fit(module, built["loader"], built["val_loader"])
 
 
 def main() -> None:

@@ -45,6 +45,7 @@ def test_every_mistake_comes_at_once_with_its_line_and_the_nearest_name(tmp_path
     [
         ("", "dataset"),
         ("- 1", "mapping"),
+        ("dataset:\n  _target_:\N{NO-BREAK SPACE}a.b\n  count: 1", "no-break spaces"),
         ("dataset: {a: 1", "job.yaml:1"),
         (DATASET + "seed: 1\nseed: 2", "job.yaml:3"),
         ("dataset: !!python/object/apply:os.getcwd []", "tags"),

@@ -44,6 +44,8 @@ def read_file(path: Path, mistakes: Mistakes) -> DictConfig:
             problem += f" (this part starts on line {error.context_mark.line + 1})"
         if "but got '{'" in problem:
             problem += '. Inside {...} or [...], put a reference in quotes: "${name}"'
+        if "\N{NO-BREAK SPACE}".encode() in content or b"\n\t" in content:
+            problem += ". The file has tabs or no-break spaces, where YAML wants plain spaces."
         # A mark in the serialized text says nothing about the user's lines.
         ours = isinstance(error, yaml.constructor.ConstructorError)
         mistakes.add((), f"bad YAML: {problem}", mark.line + 1 if mark and not ours else None)

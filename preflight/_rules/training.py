@@ -77,7 +77,8 @@ def mixing(found: Mixing) -> Finding:
     if found.sequence_first:
         fix = "pass batch_first=True to that layer: it takes dimension 0 for time"
     elif found.depends_on == "row":
-        fix, effect = "look for a table, such as positions, that is indexed or added along the batch's axis", None
+        fix = "look for a table, such as positions, that is indexed or added along the batch's axis"
+        effect = "a sample is predicted differently in another row"
     elif "Softmax" in found.layer:
         fix = "take the softmax over the classes (dim=-1), not over the batch"
     if found.deliberate and not found.sequence_first:
