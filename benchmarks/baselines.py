@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import sys
 import time
+import warnings
 
 import torch
 from torch.utils.data import DataLoader
@@ -66,5 +67,6 @@ def grid(built: dict, seconds: float, rounds: float) -> dict:
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore")  # the grid has more workers than there are cores
     measure = {"epoch": epoch, "training": training, "grid": grid}[sys.argv[1]]
     print(json.dumps(measure(load(sys.argv[2])[1], *map(float, sys.argv[3:]))))

@@ -17,7 +17,7 @@ import numpy as np
 from preflight._data import host
 from preflight._data.columns import Column, Kind, merged
 from preflight._data.describe import Description
-from preflight._data.desk import DESCRIBING, INDEX, OURS, READING, Desk
+from preflight._data.desk import DESCRIBING, INDEX, OURS, PHASE, READING, Desk
 from preflight._data.files import file_of_failure
 from preflight._data.growth import Usage, usage
 from preflight._data.packing import pack
@@ -26,7 +26,7 @@ from preflight._failure import Failure
 
 _GROUP_BYTES = 2**21  # about what a core's cache holds
 _MOST_IN_GROUP = 1024
-_LARGE_BYTES, _MOST_LARGE_IN_GROUP = 2**17, 64
+_LARGE_BYTES, _MOST_LARGE_IN_GROUP = 2**17, 256
 _MOST_KEPT_BYTES = 2**25
 _KEPT_FROM_STREAM = 512
 
@@ -143,18 +143,19 @@ class _Scanner:
         plain = not desk.reads_many and desk.recipe.keys is None
         read = desk.recipe.dataset.__getitem__ if plain else desk.read
         pulse, samples, failed = desk.pulse, [], set()
-        with desk.phase(READING):
-            for index in indices:
-                pulse[INDEX] = index
-                try:
-                    samples.append(read(index))
-                except (Exception, SystemExit) as error:
-                    worn_out = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.EMFILE
-                    if worn_out and (samples or desk.memory.get("reads")):
-                        self.chunk.spent = True
-                        break
-                    self.note_failure(index, error)
-                    failed.add(index)
+        desk.beat(READING)
+        for index in indices:
+            pulse[INDEX] = index
+            try:
+                samples.append(read(index))
+            except (Exception, SystemExit) as error:
+                worn_out = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.EMFILE
+                if worn_out and (samples or desk.memory.get("reads")):
+                    self.chunk.spent = True
+                    break
+                self.note_failure(index, error)
+                failed.add(index)
+        pulse[PHASE] = OURS
         self.chunk.taken += len(samples) + len(failed)
         return ([index for index in indices if index not in failed] if failed else indices)[: len(samples)], samples
 

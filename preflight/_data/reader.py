@@ -39,6 +39,7 @@ class Role:
     worker: tuple[int, int] | None  # its id and the number of workers; None to read as the main process does
     seed: int
     shares_offsets: bool = False  # as a real worker does
+    notes_files: bool = True  # which slows whatever opens sockets or unpickles, as a loader does
 
 
 class Lost(Exception):
@@ -206,6 +207,7 @@ def _open_desk(desk: Desk, role: Role) -> Desk | Lost:
                 desk.recipe.worker_init_fn(role.worker[0])
         except Exception as error:
             return Lost(Failure.caught(error), STARTING)
-    watch_opened_files(desk)
+    if role.notes_files:
+        watch_opened_files(desk)
     desk.beat(OURS)
     return desk

@@ -19,7 +19,7 @@ from preflight._data.records import Records
 from preflight._data.split import Split
 from preflight._failure import Failure
 
-_CHUNK_S = 0.1
+_CHUNK_S = 0.25
 _MOST_IN_CHUNK = 32_768
 _MOST_FAILURES = 1_000_000
 

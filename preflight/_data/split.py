@@ -69,7 +69,9 @@ class Split:
 
     def helper(self, patience: Patience | None = None, guest: Any = None) -> Pool:
         """A forked reader that holds the whole loader and reads as the main process does."""
-        start = functools.partial(self._start_reader, {"method": "fork", "worker": None}, guest=guest)
+        start = functools.partial(
+            self._start_reader, {"method": "fork", "worker": None, "notes_files": False}, guest=guest
+        )
         return Pool(start, 1, patience or self.patience)
 
     def here(self) -> ThisProcess:
