@@ -25,9 +25,9 @@ for name in sys.argv[1:] or ARCHITECTURES:
             )
         result = report.to_dict()
         loud = [f"{f.code}: {f.message}" for f in report.findings if f.severity != "info" and f.code != "input-bound"]
-        loud += [entry["reason"] for entry in result["skipped"] if entry["check"].startswith(("step", "device"))]
         loud += ["incomplete"] * (not report.complete)
         alarms += bool(loud)
-        cells.append("; ".join(loud) or "clean")
+        left_out = [entry["check"] for entry in result["skipped"] if entry["check"].startswith(("step", "device"))]
+        cells.append("; ".join((loud or ["clean"]) + [f"{check} skipped" for check in left_out]))
     say(name, *cells, f"{result['memory']['peak_bytes'] / 2**20:,.0f}" if result["memory"] else "none")
 sys.exit(bool(alarms))

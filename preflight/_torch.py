@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -40,6 +40,16 @@ def is_compiled(module: torch.nn.Module) -> bool:
 def acts_on_its_gradient(parameter: torch.Tensor) -> bool:
     """As one does whose optimizer steps inside backward."""
     return bool(parameter._post_accumulate_grad_hooks)
+
+
+@contextlib.contextmanager
+def after_every_module(hook: Callable[..., Any]) -> Iterator[None]:
+    """A global forward hook that gets keyword arguments. torch's own handle leaves a mark of such a hook behind."""
+    with torch.nn.modules.module.register_module_forward_hook(hook, with_kwargs=True) as handle:
+        try:
+            yield
+        finally:
+            torch.nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
 
 
 def default_device() -> torch.device | None:

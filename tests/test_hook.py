@@ -135,7 +135,7 @@ def test_the_process_is_as_it_was():
     def state():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)]
         children = {child.pid for child in psutil.Process().children(recursive=True)}
-        hooks = len(nn.modules.module._global_forward_hooks)
+        hooks = {name: len(held) for name, held in vars(nn.modules.module).items() if name.startswith("_global_for")}
         return handlers, list(warnings.filters), torch.get_num_threads(), os.getcwd(), dict(os.environ), hooks, children
 
     model = Net().eval()

@@ -30,6 +30,7 @@ def process_restored() -> Iterator[None]:
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         with warnings.catch_warnings(), torch.inference_mode(False):
+            warnings.filterwarnings("ignore", ".* when there are global hooks on modules")  # those are preflight's
             yield
     finally:
         with _uninterrupted():

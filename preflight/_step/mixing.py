@@ -19,7 +19,7 @@ from preflight._data.fields import children, rebuilt, tensors
 from preflight._seeds import seed_globals
 from preflight._step.provenance import tensors_in
 from preflight._step.stepper import Stepper
-from preflight._torch import BatchNorm, LossModule, TorchDispatchMode, operation_name
+from preflight._torch import BatchNorm, LossModule, TorchDispatchMode, after_every_module, operation_name
 
 SIZES = (6, 4)
 _REPLACEMENTS = {0: [0, 1, 1, 1, 1, 1], 5: [4, 4, 4, 4, 4, 5]}  # in order, for batches that are sorted by length
@@ -78,7 +78,7 @@ def _outermost_calls(stepper: Stepper, batch: Any) -> list[_Call]:
             calls.append(_Call(module, [list(args), kwargs], None))
 
     stepper.reset()
-    with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, with_kwargs=True):
+    with register_module_forward_pre_hook(enter), after_every_module(leave):
         if stepper.run("train", batch, 0):
             raise _CannotTell
     return calls
