@@ -96,13 +96,13 @@ class _Scanner:
         self._pieces: dict[tuple[str, Kind], list[Column]] = {}
         self._causes: dict[object, Failure] = {}
         self._started = time.monotonic()
+        self._until = min(options.until, self._started + 1)
         self._lightened: set[int] = set()
         self.chunk = Chunk()
 
     @property
     def has_time(self) -> bool:
-        now = time.monotonic()
-        return not self.chunk.spent and (not self.chunk.taken or now < min(self._options.until, self._started + 1))
+        return not self.chunk.spent and (not self.chunk.taken or time.monotonic() < self._until)
 
     def group_size(self) -> int:
         return 1 if self._options.singly else int(self._desk.memory.get("group_size", 1))
@@ -122,42 +122,56 @@ class _Scanner:
 
     def _read_large(self, indices: list[int]) -> tuple[list[int], list[Any]]:
         """Each is let go before the next is read. The group ends at one that must be held whole."""
-        desk, read, samples = self._desk, [], []
-        reducer: Reducer = desk.memory.setdefault("reducer", Reducer(self._options.digests))
+        desk, done, samples = self._desk, [], []
+        lightened = desk.memory.setdefault("reducer", Reducer(self._options.digests)).lightened
+        read, pulse, now, until = desk.reader(), desk.pulse, time.monotonic, self._until
+        desk.beat(READING)
         for index in indices:
-            if whole := self._read_each([index])[1]:
-                desk.beat(DESCRIBING, index)
-                light = reducer.lightened(whole[0])
-                read.append(index)
-                samples.append(whole[0] if light is None else light)
-                whole.clear()
-                if light is None:
+            pulse[INDEX], pulse[PHASE] = index, READING
+            try:
+                sample = read(index)
+            except (Exception, SystemExit) as error:
+                if not self._goes_on_after(index, error, bool(samples)) or now() > until:
                     break
-                self._lightened.add(index)
-            if not self.has_time:
+                continue
+            pulse[INDEX], pulse[PHASE] = index, DESCRIBING
+            done.append(index)
+            if (light := lightened(sample)) is None:
+                samples.append(sample)
                 break
-        return read, samples
+            del sample
+            samples.append(light)
+            self._lightened.add(index)
+            if now() > until:
+                break
+        pulse[PHASE] = OURS
+        self.chunk.taken += len(samples)
+        return done, samples
 
     def _read_each(self, indices: list[int]) -> tuple[list[int], list[Any]]:
-        desk = self._desk
-        plain = not desk.reads_many and desk.recipe.keys is None
-        read = desk.recipe.dataset.__getitem__ if plain else desk.read
-        pulse, samples, failed = desk.pulse, [], set()
-        desk.beat(READING)
+        read, pulse, samples, failed = self._desk.reader(), self._desk.pulse, [], set()
+        self._desk.beat(READING)
         for index in indices:
             pulse[INDEX] = index
             try:
                 samples.append(read(index))
             except (Exception, SystemExit) as error:
-                worn_out = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.EMFILE
-                if worn_out and (samples or desk.memory.get("reads")):
-                    self.chunk.spent = True
+                if not self._goes_on_after(index, error, bool(samples)):
                     break
-                self.note_failure(index, error)
                 failed.add(index)
         pulse[PHASE] = OURS
-        self.chunk.taken += len(samples) + len(failed)
+        self.chunk.taken += len(samples)
         return ([index for index in indices if index not in failed] if failed else indices)[: len(samples)], samples
+
+    def _goes_on_after(self, index: int, error: BaseException, has_read: bool) -> bool:
+        """A reader that earlier reads have worn out is replaced, and the sample is not blamed."""
+        worn_out = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.EMFILE
+        if worn_out and (has_read or self._desk.memory.get("reads")):
+            self.chunk.spent = True
+            return False
+        self.note_failure(index, error)
+        self.chunk.taken += 1
+        return True
 
     def note_failure(self, index: int, error: BaseException) -> None:
         failure = Failure.caught(error)

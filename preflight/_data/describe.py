@@ -15,8 +15,9 @@ import numpy as np
 import torch
 
 from preflight._data.columns import INFINITY, NAN, Column, Kind
+from preflight._data.extremes import extremes
 from preflight._data.fields import MOST_DEPTH, as_array, children, is_image, join
-from preflight._data.reduce import Reduced, array_digest, bytes_digest, extremes
+from preflight._data.reduce import Reduced, array_digest, bytes_digest
 
 _MOST_POSITIONS = 16  # the items of a longer sequence share the field `*`
 _MOST_KEYS = 512

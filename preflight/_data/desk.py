@@ -68,6 +68,11 @@ class Desk:
             self.lists_samples = isinstance(result, list | tuple) and len(result) == 1
             return result[0] if self.lists_samples else result
 
+    def reader(self) -> Callable[[int], Any]:
+        """The quickest way to read one sample, for a caller that keeps the pulse itself."""
+        plain = not self.reads_many and self.recipe.keys is None
+        return self.recipe.dataset.__getitem__ if plain else self.read
+
     def read_each(self, indices: Sequence[int]) -> list[Any]:
         if self.recipe.keys is not None:
             return [self.read(index) for index in indices]

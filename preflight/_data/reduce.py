@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from preflight._data.extremes import extremes
+
 _LARGE = 2**14  # elements
-_BLOCK_BYTES = 2**19  # the second pass over a block finds it in the core's own cache
-_MOST_PARTS, _MOST_DEPTH, _MOST_FORMS = 16, 3, 32
-_NUMBERS = {torch.float32, torch.float64, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.bool}
+_MOST_PARTS, _MOST_DEPTH, _MOST_FORMS, _MOST_LETTERS = 16, 3, 32, 4096
+_SCALARS = frozenset({int, float, bool, type(None), *np.sctypeDict.values()})
 
 
 @dataclass(slots=True)
@@ -28,70 +30,59 @@ class Reduced:
     digest: int
 
 
+class _NeededWhole(Exception):
+    pass
+
+
 class Reducer:
+    """A large read leaves none of this code in the cache, so each call and each lookup here costs tenfold."""
+
     def __init__(self, digests: bool) -> None:
         self._digests = digests
         self._forms: set[tuple[Any, ...]] = set()
-        self._form: list[Any] = []
-        self._is_lighter = self._is_plain = False
 
     def lightened(self, sample: Any) -> Any | None:
         """None for a sample that is needed whole: one of a new form, or with anything out of the ordinary."""
-        self._form, self._is_lighter, self._is_plain = [], False, True
+        parts: list[Any] = []
         try:
-            light = self._walk(sample, 0)
-        except RuntimeError:  # a nested tensor has no shape
+            [light] = self._walk((sample,), parts, 0)
+        except (_NeededWhole, RuntimeError, TypeError):  # torch's, for a tensor that NumPy cannot view
             return None
-        if (form := tuple(self._form)) not in self._forms and len(self._forms) < _MOST_FORMS:
+        if (form := tuple(parts)) not in self._forms and len(self._forms) < _MOST_FORMS:
             self._forms.add(form)
             return None
-        return light if self._is_lighter and self._is_plain else None
+        return light if Reduced in form else None
 
-    def _walk(self, value: Any, depth: int) -> Any:
-        kind = type(value)
-        self._form.append(kind)
-        if kind is torch.Tensor or kind is np.ndarray:
-            self._form += value.dtype, value.shape
-            return self._reduced(value) if math.prod(value.shape) > _LARGE else value
-        if kind in (dict, tuple, list) and depth < _MOST_DEPTH and len(value) <= _MOST_PARTS:
-            if kind is not dict:
-                return kind([self._walk(part, depth + 1) for part in value])
-            self._form += value
-            return {name: self._walk(part, depth + 1) for name, part in value.items()}
-        self._is_plain &= (
-            value is None or isinstance(value, int | float | np.generic) or kind is str and len(value) < 4096
-        )
-        return value
+    def _walk(self, values: Iterable[Any], form: list[Any], depth: int) -> list[Any]:
+        light = []
+        for value in values:
+            form.append(kind := type(value))
+            if kind is torch.Tensor or kind is np.ndarray:
+                array = value if kind is np.ndarray else value.numpy()
+                form += array.dtype, array.shape
+                if array.size > _LARGE:
+                    form.append(Reduced)
+                    value = self._reduced(array, kind is not np.ndarray)
+            elif kind is dict or kind is tuple or kind is list:
+                if depth >= _MOST_DEPTH or len(value) > _MOST_PARTS:
+                    raise _NeededWhole
+                if kind is dict:
+                    form += value
+                    value = dict(zip(value, self._walk(value.values(), form, depth + 1)))  # noqa: B905
+                else:
+                    value = kind(self._walk(value, form, depth + 1))
+            elif kind not in _SCALARS and not (kind is str and len(value) < _MOST_LETTERS):
+                raise _NeededWhole
+            light.append(value)
+        return light
 
-    def _reduced(self, value: Any) -> Any:
-        if is_tensor := type(value) is torch.Tensor:
-            plain = (
-                value.dtype in _NUMBERS and value.is_cpu and value.layout == torch.strided and not value.requires_grad
-            )
-        else:
-            plain = value.dtype.kind in "biuf" and value.dtype != np.float16 and min(value.strides) >= 0
-        if plain:
-            array = value.numpy() if is_tensor else value
-            low, high = extremes(array)
-            if math.isfinite(low) and math.isfinite(high):
-                self._is_lighter = True
-                return Reduced(
-                    is_tensor, array.dtype, array.shape, low, high, array_digest(array) if self._digests else 0
-                )
-        self._is_plain = False
-        return value
-
-
-def extremes(array: np.ndarray) -> tuple[float, float]:
-    """Both are NaN if any value is."""
-    if array.nbytes <= 2 * _BLOCK_BYTES or not array.flags.forc:
-        return float(np.minimum.reduce(array, None)), float(np.maximum.reduce(array, None))
-    flat, step = array.ravel("K"), _BLOCK_BYTES // array.itemsize
-    ends: list[Any] = []
-    for stop in range(len(flat), 0, -step):  # what was written last is nearest at hand
-        block = flat[max(0, stop - step) : stop]
-        ends += np.minimum.reduce(block), np.maximum.reduce(block)
-    return extremes(np.array(ends))
+    def _reduced(self, array: np.ndarray, is_tensor: bool) -> Reduced:
+        if array.dtype.kind not in "biuf" or not is_tensor and min(array.strides) < 0:
+            raise _NeededWhole
+        low, high = extremes(array)
+        if not math.isfinite(high - low):
+            raise _NeededWhole
+        return Reduced(is_tensor, array.dtype, array.shape, low, high, array_digest(array) if self._digests else 0)
 
 
 def array_digest(array: Any) -> int:
