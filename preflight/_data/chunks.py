@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from preflight._data import host
+from preflight._data import heap, host
 from preflight._data.columns import Column, Kind, merged
 from preflight._data.describe import Description
 from preflight._data.desk import DESCRIBING, INDEX, OURS, PHASE, READING, Desk
@@ -116,7 +116,7 @@ class _Scanner:
             if len(samples) == len(indices):
                 self.chunk.taken += len(indices)
                 return indices, samples
-        if desk.memory.get("are_large") and not self._options.singly:
+        if desk.memory.get("large_bytes") and not self._options.singly:
             return self._read_large(indices)
         return self._read_each(indices)
 
@@ -125,6 +125,7 @@ class _Scanner:
         desk, done, samples = self._desk, [], []
         lightened = desk.memory.setdefault("reducer", Reducer(self._options.digests)).lightened
         read, pulse, now, until = desk.reader(), desk.pulse, time.monotonic, self._until
+        are_huge = desk.memory["large_bytes"] >= heap.WORTH_IT_BYTES
         desk.beat(READING)
         for index in indices:
             pulse[INDEX], pulse[PHASE] = index, READING
@@ -140,6 +141,8 @@ class _Scanner:
                 samples.append(sample)
                 break
             del sample
+            if are_huge:
+                heap.release_slivers()
             samples.append(light)
             self._lightened.add(index)
             if now() > until:
@@ -203,9 +206,10 @@ class _Scanner:
         desk.memory["reads"] = desk.memory.get("reads", 0) + len(samples)
         fitting = _GROUP_BYTES * len(samples) // max(1, description.bytes)
         if description.bytes > _LARGE_BYTES * len(samples) and "stream" not in desk.memory and not desk.reads_many:
-            desk.memory["are_large"], desk.memory["group_size"] = True, _MOST_LARGE_IN_GROUP
+            desk.memory["large_bytes"] = description.bytes // len(samples)
+            desk.memory["group_size"] = _MOST_LARGE_IN_GROUP
             return
-        desk.memory["are_large"] = False
+        desk.memory["large_bytes"] = 0
         quick = desk.memory["reads"] if time.monotonic() - self._started < 0.25 else len(samples) // 2
         desk.memory["group_size"] = max(1, min(fitting, 4 * quick, _MOST_IN_GROUP))
 
