@@ -122,7 +122,7 @@ class _Scanner:
 
     def _read_large(self, indices: list[int]) -> tuple[list[int], list[Any]]:
         """Each is let go before the next is read. The group ends at one that must be held whole."""
-        desk, done, samples = self._desk, [], []
+        desk, done, samples = self._desk, [], list[Any]()
         lightened = desk.memory.setdefault("reducer", Reducer(self._options.digests)).lightened
         read, pulse, now, until = desk.reader(), desk.pulse, time.monotonic, self._until
         are_huge = desk.memory["large_bytes"] >= heap.WORTH_IT_BYTES
@@ -152,7 +152,7 @@ class _Scanner:
         return done, samples
 
     def _read_each(self, indices: list[int]) -> tuple[list[int], list[Any]]:
-        read, pulse, samples, failed = self._desk.reader(), self._desk.pulse, [], set()
+        read, pulse, samples, failed = self._desk.reader(), self._desk.pulse, list[Any](), set()
         self._desk.beat(READING)
         for index in indices:
             pulse[INDEX] = index

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 NAN, INFINITY = 1, 2
+MOST_KEYS = 512  # of one mapping; the rest are not described
 Shape = tuple[int, ...]
 
 

@@ -14,13 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from preflight._data.columns import INFINITY, NAN, Column, Kind
+from preflight._data.columns import INFINITY, MOST_KEYS, NAN, Column, Kind
 from preflight._data.extremes import extremes
 from preflight._data.fields import MOST_DEPTH, as_array, children, is_image, join
 from preflight._data.reduce import Reduced, array_digest, bytes_digest
 
 _MOST_POSITIONS = 16  # the items of a longer sequence share the field `*`
-_MOST_KEYS = 512
 _SMALL = 4096  # elements; smaller arrays are copied together and reduced at once
 _Values = Sequence[Any]
 
@@ -61,8 +60,8 @@ class Description:
         parts = values if type(values[0]) is dict else [children(value) or {} for value in values]
         for keys, group, where in _grouped(parts, indices, tuple):
             category = "container" if keys or isinstance(values[0], Mapping) else "other"
-            self._note(field, Kind(category, name, keys=tuple(sorted(map(str, keys[:_MOST_KEYS])))), where)
-            for key in keys[:_MOST_KEYS]:
+            self._note(field, Kind(category, name, keys=tuple(sorted(map(str, keys[:MOST_KEYS])))), where)
+            for key in keys[:MOST_KEYS]:
                 self.add(list(map(itemgetter(key), group)), where, join(field, key), depth + 1)
 
     def _sequences(self, values: _Values, indices: np.ndarray, field: str, depth: int) -> None:
@@ -230,7 +229,8 @@ def _numbers_in(items: Any) -> np.ndarray | None:
 
 def _stacked_if_alike(tensors: _Values) -> np.ndarray | None:
     try:
-        return as_array(torch.stack(tuple(tensors))) if tensors[0].numel() else None
+        alike = tensors[0].numel() and tensors[0].shape == tensors[-1].shape  # a failed stack is slow
+        return as_array(torch.stack(tuple(tensors))) if alike else None
     except RuntimeError:
         return None
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from preflight._data.columns import Column, Kind, Shape, merged
+from preflight._data.columns import MOST_KEYS, Column, Kind, Shape, merged
+from preflight._data.sieve import Columns, Sieve
 from preflight._failure import Failure
 
-_MOST_BYTES = 128 * 2**20
+_MOST_BYTES = 192 * 2**20
 _MOST_COLUMNS = 4096
 _MOST_CAUSES = 50
 _MOST_TEXTS = 3
@@ -36,31 +37,31 @@ class Variant:
 
 
 class Records:
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int = 0) -> None:
+        self._most_bytes = max(most_bytes, _MOST_BYTES)
+        self._sieve: Sieve | None = None
+        self._keys: set[tuple[str, Kind]] = set()
         self._pieces: dict[str, dict[Kind, list[Column]]] = {}
-        self._held_bytes = self._column_count = 0
+        self._held_bytes = 0
         self.faults: dict[object, ReadFault] = {}
         self.failed: set[int] = set()
         self.kept: dict[int, bytes] = {}  # notable samples as they were read: a second read may differ
         self.described = 0
         self.sample_bytes = 0
-        self.thinned = False
+        self.sifted_after = 0  # how many samples filled the records, if they are full
+        self.has_every_field = True
 
     @property
     def scanned(self) -> int:
         return self.described + len(self.failed)
 
-    def add_columns(self, columns: Mapping[tuple[str, Kind], Column]) -> None:
-        for (name, kind), column in columns.items():
-            if kind not in self._pieces.get(name, ()):
-                if self._column_count >= _MOST_COLUMNS:
-                    continue
-                self._column_count += 1
-            pieces = self._pieces.setdefault(name, {}).setdefault(kind, [])
-            if self._held_bytes > _MOST_BYTES and pieces:
-                column = self._thinned(column, pieces[0])
+    def add_columns(self, columns: Columns) -> None:
+        admitted = {key: column for key, column in columns.items() if self._admits(key)}
+        for (name, kind), column in (
+            self._sifted(admitted) if self._held_bytes > self._most_bytes else admitted
+        ).items():
             self._held_bytes += sum(array.nbytes for array in column.arrays().values())
-            pieces.append(column)
+            self._pieces.setdefault(name, {}).setdefault(kind, []).append(column)
 
     def add_failure(self, index: int, failure: Failure, file: str | None = None) -> None:
         if index not in self.failed:
@@ -83,7 +84,8 @@ class Records:
         self.kept |= other.kept
         self.described += other.described
         self.sample_bytes += other.sample_bytes
-        self.thinned |= other.thinned
+        self.sifted_after = self.sifted_after or other.sifted_after
+        self.has_every_field &= other.has_every_field
 
     def fields(self) -> list[str]:
         return list(self._pieces)
@@ -111,15 +113,23 @@ class Records:
         """The samples that were read without a failure."""
         return np.concatenate([column.indices for column in self.columns("")] or [np.empty(0, np.int64)])
 
-    def _thinned(self, column: Column, first: Column) -> Column:
-        """Past the limit on memory, keep only the rows that could become a finding."""
-        self.thinned = True
-        keep = np.zeros(len(column.indices), bool)
-        keep[column.extremes()] = keep[0] = True
-        odd = (column.dims != first.dims[0]).any(axis=1)
-        for rare in (odd, column.constant(), odd if column.nonfinite is None else column.nonfinite > 0):
-            if rare.sum() <= 16:
-                keep |= rare
-        kept = column.rows(keep)
-        kept.dropped = column.count - kept.count
-        return kept
+    def _admits(self, key: tuple[str, Kind]) -> bool:
+        if len(self._keys) < _MOST_COLUMNS:
+            self._keys.add(key)
+        self.has_every_field &= key in self._keys and len(key[1].keys) < MOST_KEYS
+        return key in self._keys
+
+    def _sifted(self, columns: Columns) -> Columns:
+        """Every field of the samples that the sieve passes. The others are only counted."""
+        if self._sieve is None:
+            held = {(name, column.kind): column for name, column in self.all_columns()}
+            count = sum(column.count for column in self.columns(""))
+            self._sieve, self.sifted_after = Sieve(held, count, room=count // 10), count
+        wanted, sifted = self._sieve.sift(columns), {}
+        for key, column in columns.items():
+            kept = column.rows(np.isin(column.indices, wanted))
+            if kept.count:
+                sifted[key] = replace(kept, dropped=column.count - kept.count)
+            else:
+                self._pieces[key[0]][key[1]][-1].dropped += column.count
+        return sifted

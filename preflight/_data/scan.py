@@ -9,6 +9,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from preflight._budget import Deadline
+from preflight._data import host
 from preflight._data.chunks import Chunk, ChunkOptions, scan_indices, scan_stream
 from preflight._data.desk import STARTING
 from preflight._data.growth import Usage
@@ -43,7 +44,7 @@ class Scan:
     _crashes: int = 0
 
     def carry_out(self) -> None:
-        self.split.records = Records()
+        self.split.records = Records(host.available_memory() // 16 if self.split.settings.full else 0)
         started = time.monotonic()
         options = ChunkOptions(started + self.deadline.left, self.digests, self.split.plan.batch_size)
         try:

@@ -88,9 +88,11 @@ def screen(batches: Batches, bounds: list[Bound], everything: bool, deadline: De
     """Go through the samples that the records put outside a bound and then, with `everything`, through the rest."""
     split = batches.split
     source = iter(_suspect_batches(split, bounds))
-    if everything or split.is_stream:
-        rest = batches.epoch(split.settings.seed, deadline) if everything or next(source, None) else iter(())
-        source = rest if split.is_stream else itertools.chain(source, rest)
+    suspect = next(source, None)
+    # Sifted records hold each field's extremes, which show that a bound is broken, but not by whom else.
+    whole = everything or suspect and (split.is_stream or split.records.sifted_after)
+    rest = batches.epoch(split.settings.seed, deadline) if whole else iter(())
+    source = rest if split.is_stream else itertools.chain([suspect or []], source, rest)
     per_task = 1
 
     def supply() -> Arguments | None:
@@ -121,7 +123,8 @@ def _suspect_batches(split: Split, bounds: list[Bound]) -> Iterator[list[int]]:
                     and (bound.field in names or not column.kind.is_float)
                 ):
                     outside = (column.low < bound.low) | (column.high > bound.high)
-                    outside &= (column.low != column.high) | (column.low != bound.ignored)
+                    if not split.records.sifted_after:  # else the ignored value may hide others behind it
+                        outside &= (column.low != column.high) | (column.low != bound.ignored)
                     if bound.field in names or outside.mean() < 0.2:
                         suspects.append(column.indices[outside].astype(np.int64))
     indices = np.setdiff1d(np.concatenate(suspects), list(split.excluded)).astype(np.int64)

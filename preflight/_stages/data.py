@@ -83,7 +83,7 @@ class DataChecks:
     def screen(self, bounds: list[Bound], deadline: Deadline) -> dict[Bound, set[int]]:
         """Collate whatever the records cannot vouch for. Returns the samples that are outside each bound."""
         split, outside, count = self.split, dict[Bound, set[int]](), 0
-        unseen_parts = any("*" in name for name in split.records.fields())
+        unseen_parts = not split.records.has_every_field or any("*" in name for name in split.records.fields())
         everything = (not split.has_default_collate or unseen_parts) and not self._collation_is_explained
         for screened in screen(self.batches, bounds, everything, deadline) if everything or bounds else ():
             count += screened.count
@@ -94,6 +94,8 @@ class DataChecks:
                 self.collation_failed(batch, deadline)
         if deadline.passed and everything:
             split.journal.skip("collate-error", f"{split.name}: there was time to collate only {count:,} samples")
+        elif deadline.passed and (outside or bounds and split.records.sifted_after):
+            split.journal.skip("index-range", f"{split.name}: there was time to look at only {count:,} samples again")
         return outside
 
     def collation_failed(self, batch: list[int], deadline: Deadline) -> None:

@@ -96,6 +96,7 @@ def scan(split: Split, job: Job, device: Device, deadline: Deadline, shared: boo
         split.report(reading.unreadable(fault, split, causes.get(key) == "chance"), ("read", key))
     split.excluded |= split.records.failed | set(split.plan.past_end)
     _check_length(split)
+    _note_limits(split)
     return done
 
 
@@ -156,6 +157,19 @@ def _check_length(split: Split) -> None:
         formed = Batches(split).form(beyond[-1:], 0)
         if formed.failure and formed.stage == "read":  # some datasets wrap around
             split.report(setup.sampler_past_end(split, formed.failure))
+
+
+def _note_limits(split: Split) -> None:
+    if count := split.records.sifted_after:
+        remedy = "" if split.settings.full else " (--full records more)"
+        split.journal.skip(
+            "records",
+            f"{split.name}: after {count:,} samples only the rare and the extreme were recorded, so a common fault, "
+            f"a wrong scale or a leak may have more samples than are listed{remedy}",
+        )
+    if not split.records.has_every_field:
+        reason = "the samples have too many fields to record them all, so the values of some were not checked"
+        split.journal.skip("records", f"{split.name}: {reason}")
 
 
 def _holds_connection(split: Split) -> bool:
