@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -77,6 +78,45 @@ def test_a_signal_gives_the_partial_report_and_leaves_no_process(tmp_path, numbe
     _, left = psutil.wait_procs(family, 3)
     assert all(member.status() == psutil.STATUS_ZOMBIE for member in left)
     assert number == signal.SIGKILL or not json.loads((tmp_path / "out.json").read_text())["complete"]
+
+
+SHARING = """
+import os, time, torch
+torch.multiprocessing.set_sharing_strategy("file_system")
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.table = torch.randn(4000, 8).share_memory_()
+    def __len__(self):
+        return 4000
+    def __getitem__(self, index):
+        return self.table[index]
+
+def collate(samples):
+    batch = torch.utils.data.default_collate(samples)
+    if torch.multiprocessing.current_process().daemon:  # a worker of the real loader, with its batch in a file
+        open("stuck", "w").close()
+        time.sleep(1000)
+    return batch
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="looks into /dev/shm")
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_leaves_no_file_in_shared_memory(tmp_path, number):
+    job = "dataset: {_target_: pipeline.py:Rows}\nloader: {collate_fn: pipeline.py:collate}"
+    config = write(tmp_path, pipeline_py=SHARING, job_yaml=job)
+    process = subprocess.Popen([sys.executable, "-m", "preflight", "run", config])
+    while not (tmp_path / "stuck").exists():
+        assert process.poll() is None
+        time.sleep(0.05)
+    family = psutil.Process(process.pid).children(recursive=True)
+    files = [file for member in family for file in Path("/dev/shm").glob(f"torch_{member.pid}_*")]
+    process.send_signal(number)
+    process.wait(60)
+    _, left = psutil.wait_procs(family, 10)
+    assert all(member.status() == psutil.STATUS_ZOMBIE for member in left)
+    assert len(files) >= 2 and not any(file.exists() for file in files)
 
 
 @pytest.mark.parametrize("path", ["missing/report.json", ".", "job.yaml"])
