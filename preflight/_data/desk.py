@@ -89,6 +89,9 @@ class Desk:
             keys = self.recipe.keys
             return self.recipe.dataset.__getitems__(list(indices) if keys is None else [keys[i] for i in indices])
 
+    def read_batch(self, indices: Sequence[int]) -> Any:
+        return self.read_many(indices) if self.reads_many else self.read_each(indices)
+
     def collate(self, samples: Any) -> Any:
         with self.phase(COLLATING):
             return self.recipe.collate_fn(samples if self.recipe.batched else samples[0])

@@ -19,7 +19,7 @@ from preflight._data.fields import as_array, leaves
 from preflight._data.objects import generator_state, private_generators, reachable, set_generator_state
 from preflight._data.pool import call
 from preflight._data.reader import Lost
-from preflight._data.reduce import array_digest
+from preflight._data.reduce import array_digest, bytes_digest
 from preflight._data.split import Split
 from preflight._failure import Failure
 from preflight._seeds import seed_globals
@@ -50,6 +50,10 @@ def digests(sample: Any) -> Digests:
         array = as_array(leaf)
         found[name] = array_digest(array) if array is not None else leaf if isinstance(leaf, str | bytes) else None
     return found
+
+
+def whole_digest(sample: Any) -> int:
+    return bytes_digest(repr(digests(sample)).encode(errors="replace"))
 
 
 def find_aliasing(split: Split, indices: list[int]) -> Aliasing | None:

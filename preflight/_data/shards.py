@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from preflight._budget import Deadline
 from preflight._data.chunks import stream_from
 from preflight._data.desk import Desk
-from preflight._data.isolation import digests
+from preflight._data.isolation import whole_digest
 from preflight._data.pool import call
 from preflight._data.reader import Lost
-from preflight._data.reduce import bytes_digest
 from preflight._data.split import Split
 from preflight._failure import Failure
 
@@ -47,7 +46,7 @@ def read_shard(desk: Desk, seconds: float) -> Shard:
     shard, deadline = Shard([], False), Deadline(seconds)
     try:
         for sample in stream_from(desk, 0, _MOST_SAMPLES):
-            shard.digests.append(bytes_digest(repr(digests(sample)).encode(errors="replace")))
+            shard.digests.append(whole_digest(sample))
             if deadline.passed and len(shard.digests) >= 16:
                 return shard
     except Exception as error:

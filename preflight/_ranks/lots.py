@@ -14,11 +14,10 @@ from torch.utils.data import DataLoader
 from preflight._budget import Deadline
 from preflight._data.chunks import stream_from
 from preflight._data.desk import READING_MANY, Desk
-from preflight._data.isolation import digests, read_alike
+from preflight._data.isolation import read_alike, whole_digest
 from preflight._data.plan import survey
 from preflight._data.pool import Patience, call
 from preflight._data.reader import Lost
-from preflight._data.reduce import bytes_digest
 from preflight._data.split import Split
 from preflight._journal import Journal
 from preflight._ranks.launch import pretend
@@ -93,7 +92,7 @@ def count_stream(desk: Desk, seconds: float, compared: int) -> tuple[int | None,
     count, found, deadline = 0, [], Deadline(seconds)
     for count, sample in enumerate(stream_from(desk, 0, 2**62), 1):
         if count <= compared:
-            found.append(bytes_digest(repr(digests(sample)).encode(errors="replace")))
+            found.append(whole_digest(sample))
         if deadline.passed:
             return None, found
     return count, found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import math
 
@@ -46,7 +47,7 @@ def check_loader(scan: Scan, device: Device, deadline: Deadline) -> Iteration | 
     if iteration.failure or not iteration.arrivals:
         return None
     if split.name == "train":
-        split.journal.record("throughput", **rates(split, iteration, 0.1))
+        iteration = record_rates(split, iteration, 0.1)
         if device.capacity() is not None:
             _time_transfer(split, device)
     return iteration
@@ -64,16 +65,17 @@ def compare_with_step(iteration: Iteration, step_s: float | None, device: Device
     journal.finding(resources.input_bound(mean_s + unshared_s, best_s + unshared_s, step_s, device.name))
 
 
-def rates(split: Split, iteration: Iteration, seconds: float) -> dict[str, float | None]:
+def record_rates(split: Split, iteration: Iteration, seconds: float) -> Iteration:
+    """Times the reading and the collating of a batch, and returns the iteration with their sum."""
     size, parts = split.plan.batch_size, None
     batches = [list(range(size))] * 9 if split.is_stream else Batches(split).epoch(split.settings.seed, Deadline())
     with contextlib.suppress(Lost):
         chosen = list(itertools.islice(filter(None, batches), 9 if seconds < 1 else 200))
         parts = call(split.readers, time_parts, chosen, split.is_stream, seconds)
-    iteration.work_s = sum(parts or (math.inf,))
     read_ms, collate_ms = (round(part * 1000, 3) for part in parts) if parts else (None, None)
     measured = {"samples_per_s": round(iteration.samples_per_s, 1), "read_ms": read_ms, "collate_ms": collate_ms}
-    return measured | {"transfer_ms": None, "step_ms": None}
+    split.journal.record("throughput", **measured, transfer_ms=None, step_ms=None)
+    return dataclasses.replace(iteration, work_s=sum(parts or (math.inf,)))
 
 
 def report_failure(split: Split, iteration: Iteration, batch_s: float) -> None:

@@ -26,11 +26,11 @@ _CONTEXT_BYTES, _MARGIN = 600 * 2**20, 1.1
 
 
 def estimate_memory(job: Job, device: Device, optimizer: Any, data: list[Batches], journal: Journal) -> None:
-    by_split = {batches.split.name: batches for batches in data}
-    batch_of = functools.cache(lambda split, size: _largest_batch(by_split[split], size))
+    by_split = {batches.split.name: _Largest(batches) for batches in data}
+    batch_of = functools.cache(lambda split, size: by_split[split].batch(size))
     estimator = Estimator(job, device, optimizer, lambda *key: batch_of(*key).batch, is_weightless(job.model))
     stated, precision = job.settings.machine.gpu_memory_gib, job.settings.precision
-    sizes = {name: len(_largest_samples(batches)) for name, batches in by_split.items()}
+    sizes = {name: largest.size for name, largest in by_split.items()}
     try:
         with journal.doing(Activity("device-memory", "estimating the step's memory")):
             peaks = {name: estimator.footprint(name, size, precision) for name, size in sizes.items()}
@@ -58,23 +58,23 @@ def estimate_memory(job: Job, device: Device, optimizer: Any, data: list[Batches
 def measure_memory(stepper: Stepper, data: list[Batches], update: bool, journal: Journal) -> None:
     """With `update` the optimizer steps, and the caller undoes that."""
     measured = []
-    for batches in data:
-        size = len(_largest_samples(batches))
-        if (peak := _peak(stepper, batches, update, size)) is None:
-            fitting = _largest_that_fits(stepper, batches, update, size)
+    for largest in map(_Largest, data):
+        size = largest.size
+        if (peak := _peak(stepper, largest, update, size)) is None:
+            fitting = _most_that_fit(stepper, largest, update)
             journal.record("memory", peak_bytes=None, measured=True, max_batch_size=fitting, verdict="does not fit")
-            journal.finding(resources.out_of_memory(batches.split.name, size, fitting, stepper.device.name))
+            journal.finding(resources.out_of_memory(largest.split, size, fitting, stepper.device.name))
             return
-        measured.append((peak, size, batches))
-    peak, size, batches = max(measured, key=lambda each: each[0])
+        measured.append((peak, size, largest))
+    peak, size, largest = max(measured, key=lambda each: each[0])
     stated = stepper.job.settings.machine.gpu_memory_gib
     room = _room(stated * 2**30) if stated else max(peak, (stepper.device.capacity() or 0) / _MARGIN)
-    half = _peak(stepper, batches, update, size // 2) if size > 3 else None
+    half = _peak(stepper, largest, update, size // 2) if size > 3 else None
     most = max(0, size + int((room - peak) * (size - size // 2) // (peak - half))) if half and peak > half else None
     verdict = _verdict(peak, stated * 2**30) if stated else "fits"
     journal.record("memory", peak_bytes=peak, measured=True, max_batch_size=most, verdict=verdict)
     if stated:
-        journal.finding(resources.gpu_memory(batches.split.name, verdict, peak, stated * 2**30, size, most))
+        journal.finding(resources.gpu_memory(largest.split, verdict, peak, stated * 2**30, size, most))
 
 
 def _room(capacity: float) -> float:
@@ -85,25 +85,33 @@ def _verdict(peak: int, capacity: float) -> str:
     return "fits" if peak <= _room(capacity) else "does not fit" if peak > capacity else "too close to call"
 
 
-def _largest_that_fits(stepper: Stepper, batches: Batches, update: bool, size: int) -> int:
-    return bisect.bisect_left(range(1, size), True, key=lambda count: _peak(stepper, batches, update, count) is None)
+def _most_that_fit(stepper: Stepper, largest: _Largest, update: bool) -> int:
+    sizes = range(1, largest.size)
+    return bisect.bisect_left(sizes, True, key=lambda size: _peak(stepper, largest, update, size) is None)
 
 
-def _peak(stepper: Stepper, batches: Batches, update: bool, size: int) -> int | None:
+def _peak(stepper: Stepper, largest: _Largest, update: bool, size: int) -> int | None:
     """None if it runs out of memory. Any other failure is the other stages' business."""
-    formed, failures = _largest_batch(batches, size), []
+    formed, failures = largest.batch(size), []
 
     def two_steps() -> None:
         for _ in range(2 if formed.packed else 0):
-            failures.append(stepper.run(batches.split.name, formed.batch, 0, update))
+            failures.append(stepper.run(largest.split, formed.batch, 0, update))
 
     peak = stepper.device.peak(two_steps)
     stepper.reset()
     return None if any(failure and failure.what == "OutOfMemoryError" for failure in failures) else peak
 
 
-def _largest_batch(batches: Batches, size: int) -> Any:
-    return batches.form(np.resize(_largest_samples(batches), size).tolist(), 0)
+class _Largest:
+    """A split's largest batch, at any size."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches, self._samples = batches, _largest_samples(batches)
+        self.split, self.size = batches.split.name, len(self._samples)
+
+    def batch(self, size: int) -> Any:
+        return self._batches.form(np.resize(self._samples, size).tolist(), 0)
 
 
 def _largest_samples(batches: Batches) -> list[int]:

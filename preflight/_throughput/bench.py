@@ -22,7 +22,7 @@ from preflight._journal import Journal
 from preflight._rules import model, resources
 from preflight._settings import BenchOptions
 from preflight._stages import reading
-from preflight._stages.loader import compare_with_step, rates, report_failure
+from preflight._stages.loader import compare_with_step, record_rates, report_failure
 from preflight._stages.model import start_stepper, undoing_updates
 from preflight._throughput import parts
 from preflight._throughput.measure import Iteration, iterate
@@ -52,7 +52,7 @@ def run_bench(job: Job, device: Device, journal: Journal, options: BenchOptions)
                 report_failure(split, iteration, batch_s)
             journal.skip("throughput", "the loader failed: `preflight run` names the samples at fault")
             return
-        journal.record("throughput", **rates(split, iteration, budget.share(0.03, at_most=1).left))
+        iteration = record_rates(split, iteration, budget.share(0.03, at_most=1).left)
         journal.record("throughput", **_steady_state(split, iteration))
         pinning_pays = _time_batch(job, device, split, iteration, budget.share(0.1, at_most=5))
         if options.min_samples_per_s is not None and iteration.samples_per_s < options.min_samples_per_s:

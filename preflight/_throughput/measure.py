@@ -185,7 +185,7 @@ def time_parts(desk: Desk, batches: list[list[int]], stream: bool, seconds: floa
                 samples = list(stream_from(desk, position, len(indices)))
                 position += len(indices)
             else:
-                samples = desk.read_many(indices) if desk.reads_many else desk.read_each(indices)
+                samples = desk.read_batch(indices)
             read = time.perf_counter()
             desk.collate(samples)
             times.append((read - started, time.perf_counter() - read))

@@ -67,10 +67,7 @@ def time_handover(desk: Desk, indices: list[int], stream: bool) -> float:
     """A task: the seconds that one batch takes to be put in shared memory, pickled and unpickled."""
     times, deadline = list[float](), Deadline(0.5)
     while len(times) < _REPEATS and not (times and deadline.passed):
-        if stream:
-            samples = list(stream_from(desk, 0, len(indices)))
-        else:
-            samples = desk.read_many(indices) if desk.reads_many else desk.read_each(indices)
+        samples = list(stream_from(desk, 0, len(indices))) if stream else desk.read_batch(indices)
         batch = desk.collate(samples)
         with desk.phase(COLLATING):
             times.append(_seconds(lambda value: ForkingPickler.loads(ForkingPickler.dumps(value)), batch))
