@@ -8,11 +8,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from support import Samples, assert_clean, check_data, check_model, loader, only, rarely, skipped
+from support import Samples, assert_clean, check_data, check_model, features, loader, only, rarely, skipped
 from torch import nn
 
 from preflight._data import records
+from preflight._data.columns import merged
+from preflight._data.describe import Description
 from preflight._data.extremes import extremes
+from preflight._data.reduce import Reducer, restored
 
 DTYPES = ["f2", "f4", "f8", ">f4", "?", "u1", "i1", "i2", "u2", "i4", "i8"]
 COUNT = 40_000
@@ -42,6 +45,21 @@ def test_one_value_in_a_million_that_is_not_finite_shows_in_the_extremes(dtype, 
     assert extremes(volume) == (volume.min(), volume.max())
     volume[777_777] = value
     assert not all(map(math.isfinite, extremes(volume)))
+
+
+def test_a_large_sample_that_is_let_go_is_described_as_a_whole_one_is():
+    def sample(index):
+        image, mask = features(index, 3, 80, 80).permute(1, 2, 0), np.full((200, 200), index, np.uint16)
+        return {"views": [image, (mask, "name", None)], "boxes": torch.ones(2, 4), "label": np.int8(index), "to": 0.5}
+
+    def described(samples):
+        (description := Description(digests=True)).add(samples, np.arange(3))
+        return {key: merged(columns).arrays() for key, columns in description.columns.items()}
+
+    reducer = Reducer(digests=True)
+    assert reducer.outline(sample(9)) is None  # the first of its form
+    light = [restored(reducer.outline(sample(index))) for index in range(3)]
+    np.testing.assert_equal(described(light), described(list(map(sample, range(3)))))
 
 
 def test_large_samples_that_raise_or_hold_nan_among_good_ones():

@@ -19,14 +19,14 @@ from preflight._data.columns import Column, Kind, merged
 from preflight._data.describe import Description
 from preflight._data.desk import DESCRIBING, INDEX, OURS, PHASE, READING, Desk
 from preflight._data.files import file_of_failure
-from preflight._data.growth import Usage, usage
+from preflight._data.growth import Gauge, Usage
 from preflight._data.packing import pack
-from preflight._data.reduce import Reducer
+from preflight._data.reduce import Outline, Reducer, restored
 from preflight._failure import Failure
 
 _GROUP_BYTES = 2**21  # about what a core's cache holds
 _MOST_IN_GROUP = 1024
-_LARGE_BYTES, _MOST_LARGE_IN_GROUP = 2**17, 256
+_LARGE_BYTES, _MOST_LARGE_IN_GROUP = 2**17, 1024
 _MOST_KEPT_BYTES = 2**25
 _KEPT_FROM_STREAM = 512
 
@@ -122,8 +122,8 @@ class _Scanner:
 
     def _read_large(self, indices: list[int]) -> tuple[list[int], list[Any]]:
         """Each is let go before the next is read. The group ends at one that must be held whole."""
-        desk, done, samples = self._desk, [], list[Any]()
-        lightened = desk.memory.setdefault("reducer", Reducer(self._options.digests)).lightened
+        desk, done, outlines, whole = self._desk, list[int](), list[Outline](), []
+        outline_of = desk.memory.setdefault("reducer", Reducer(self._options.digests)).outline
         read, pulse, now, until = desk.reader(), desk.pulse, time.monotonic, self._until
         are_huge = desk.memory["large_bytes"] >= heap.WORTH_IT_BYTES
         desk.beat(READING)
@@ -132,24 +132,24 @@ class _Scanner:
             try:
                 sample = read(index)
             except (Exception, SystemExit) as error:
-                if not self._goes_on_after(index, error, bool(samples)) or now() > until:
+                if not self._goes_on_after(index, error, bool(done)) or now() > until:
                     break
                 continue
             pulse[INDEX], pulse[PHASE] = index, DESCRIBING
             done.append(index)
-            if (light := lightened(sample)) is None:
-                samples.append(sample)
+            if (outline := outline_of(sample)) is None:
+                whole.append(sample)
                 break
             del sample
             if are_huge:
                 heap.release_slivers()
-            samples.append(light)
-            self._lightened.add(index)
+            outlines.append(outline)
             if now() > until:
                 break
         pulse[PHASE] = OURS
-        self.chunk.taken += len(samples)
-        return done, samples
+        self.chunk.taken += len(done)
+        self._lightened.update(done[: len(outlines)])
+        return done, [*map(restored, outlines), *whole]
 
     def _read_each(self, indices: list[int]) -> tuple[list[int], list[Any]]:
         read, pulse, samples, failed = self._desk.reader(), self._desk.pulse, list[Any](), set()
@@ -223,7 +223,7 @@ class _Scanner:
             chunk.usage = Usage(os.getpid(), reads, 0, 0, host.descriptor_limit())
         elif reads >= memory.get("measure_at", 1):  # measuring takes milliseconds, so it grows rarer
             memory["measure_at"] = reads * 1.4
-            chunk.usage = now = usage(reads)
+            chunk.usage = now = memory.setdefault("gauge", Gauge()).usage(reads)
             first = memory.setdefault("first_usage", now)
             chunk.spent = now.private - first.private > max(2**28, host.available_memory())
         return chunk

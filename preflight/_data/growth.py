@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import resource
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import psutil
 
 from preflight._data import host
+
+_NEGLIGIBLE_BYTES = 2**21
 
 
 class Usage(NamedTuple):
@@ -19,9 +22,20 @@ class Usage(NamedTuple):
     descriptors: int
 
 
-def usage(reads: int) -> Usage:
-    pid = os.getpid()
-    return Usage(pid, reads, host.allocated_memory(pid), host.private_memory(pid), psutil.Process().num_fds())
+class Gauge:
+    """Counting private pages takes milliseconds, so it is done only after page faults, by which a reader gains them."""
+
+    def __init__(self) -> None:
+        self._private = 0
+        self._touched_at = -_NEGLIGIBLE_BYTES
+
+    def usage(self, reads: int) -> Usage:
+        pid = os.getpid()
+        allocated, own = host.allocated_memory(pid), resource.getrusage(resource.RUSAGE_SELF)
+        touched = (own.ru_minflt + own.ru_majflt) * resource.getpagesize() + allocated  # a huge page is one fault
+        if abs(touched - self._touched_at) >= _NEGLIGIBLE_BYTES:
+            self._private, self._touched_at = host.private_memory(pid), touched
+        return Usage(pid, reads, allocated, self._private, psutil.Process().num_fds())
 
 
 @dataclass(frozen=True)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import hashlib
-import math
-from collections.abc import Iterable
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 import numpy as np
-import torch
+from numpy import ndarray
+from torch import Tensor
 
 from preflight._data.extremes import extremes
 
 _LARGE = 2**14  # elements
-_MOST_PARTS, _MOST_DEPTH, _MOST_FORMS, _MOST_LETTERS = 16, 3, 32, 4096
+_MOST_NODES, _MOST_FORMS, _MOST_LETTERS = 64, 32, 4096
+_CONTAINERS = frozenset({dict, tuple, list})
 _SCALARS = frozenset({int, float, bool, type(None), *np.sctypeDict.values()})
 
 
@@ -30,59 +31,71 @@ class Reduced:
     digest: int
 
 
-class _NeededWhole(Exception):
-    pass
+# A sample's nodes from the root down, last child first: the type and the layout of each, and the leaves' values.
+Outline = tuple[list[tuple[type, Any]], list[Any]]
 
 
 class Reducer:
-    """A large read leaves none of this code in the cache, so each call and each lookup here costs tenfold."""
+    """A large read leaves none of this code in the cache, so each call and each new object here costs tenfold.
+
+    Hence a sample is only outlined at once, in one loop. `restored` builds what stands for it, a group at a time.
+    """
 
     def __init__(self, digests: bool) -> None:
         self._digests = digests
         self._forms: set[tuple[Any, ...]] = set()
+        self._last_form: list[tuple[type, Any]] = []
 
-    def lightened(self, sample: Any) -> Any | None:
+    def outline(self, sample: Any) -> Outline | None:
         """None for a sample that is needed whole: one of a new form, or with anything out of the ordinary."""
-        parts: list[Any] = []
-        try:
-            [light] = self._walk((sample,), parts, 0)
-        except (_NeededWhole, RuntimeError, TypeError):  # torch's, for a tensor that NumPy cannot view
-            return None
-        if (form := tuple(parts)) not in self._forms and len(self._forms) < _MOST_FORMS:
-            self._forms.add(form)
-            return None
-        return light if Reduced in form else None
-
-    def _walk(self, values: Iterable[Any], form: list[Any], depth: int) -> list[Any]:
-        light = []
-        for value in values:
-            form.append(kind := type(value))
-            if kind is torch.Tensor or kind is np.ndarray:
-                array = value if kind is np.ndarray else value.numpy()
-                form += array.dtype, array.shape
+        form: list[tuple[type, Any]] = []
+        leaves, pending, is_lighter = [], [sample], False
+        while pending:
+            kind = type(value := pending.pop())
+            if kind in _SCALARS or kind is str and len(value) < _MOST_LETTERS:
+                form.append((kind, None))
+                leaves.append(value)
+            elif kind is Tensor or kind is ndarray:
+                try:
+                    array = value.numpy() if kind is Tensor else value
+                except (RuntimeError, TypeError):  # it needs a gradient, or is sparse, or of a dtype that NumPy lacks
+                    return None
+                form.append((kind, (array.dtype, array.shape)))
                 if array.size > _LARGE:
-                    form.append(Reduced)
-                    value = self._reduced(array, kind is not np.ndarray)
-            elif kind is dict or kind is tuple or kind is list:
-                if depth >= _MOST_DEPTH or len(value) > _MOST_PARTS:
-                    raise _NeededWhole
-                if kind is dict:
-                    form += value
-                    value = dict(zip(value, self._walk(value.values(), form, depth + 1)))  # noqa: B905
-                else:
-                    value = kind(self._walk(value, form, depth + 1))
-            elif kind not in _SCALARS and not (kind is str and len(value) < _MOST_LETTERS):
-                raise _NeededWhole
-            light.append(value)
-        return light
+                    if array.dtype.kind not in "biuf" or kind is ndarray and min(array.strides) < 0:
+                        return None
+                    low, high = extremes(array)
+                    if not -inf < low <= high < inf:
+                        return None
+                    value, is_lighter = (low, high, array_digest(array) if self._digests else 0), True
+                leaves.append(value)
+            elif kind in _CONTAINERS and len(form) + len(pending) + len(value) < _MOST_NODES:
+                form.append((kind, tuple(value) if kind is dict else len(value)))
+                pending += value.values() if kind is dict else value
+            else:
+                return None
+        if form != self._last_form:
+            self._last_form = form
+            if tuple(form) not in self._forms and len(self._forms) < _MOST_FORMS:
+                self._forms.add(tuple(form))
+                return None
+        return (form, leaves) if is_lighter else None
 
-    def _reduced(self, array: np.ndarray, is_tensor: bool) -> Reduced:
-        if array.dtype.kind not in "biuf" or not is_tensor and min(array.strides) < 0:
-            raise _NeededWhole
-        low, high = extremes(array)
-        if not math.isfinite(high - low):
-            raise _NeededWhole
-        return Reduced(is_tensor, array.dtype, array.shape, low, high, array_digest(array) if self._digests else 0)
+
+def restored(outline: Outline) -> Any:
+    """The sample, with a Reduced for each large array."""
+    form, leaves = map(iter, outline)
+
+    def build() -> Any:
+        kind, layout = next(form)
+        if kind is dict:
+            return dict(zip(layout, [build() for _ in layout][::-1], strict=True))
+        if kind in _CONTAINERS:
+            return kind([build() for _ in range(layout)][::-1])
+        leaf = next(leaves)
+        return Reduced(kind is Tensor, *layout, *leaf) if type(leaf) is tuple else leaf
+
+    return build()
 
 
 def array_digest(array: Any) -> int:

@@ -20,7 +20,7 @@ from preflight._data.records import Records
 from preflight._data.split import Split
 from preflight._failure import Failure
 
-_CHUNK_S = 0.25
+_CHUNK_S = 0.5
 _MOST_IN_CHUNK = 32_768
 _MOST_FAILURES = 1_000_000
 
@@ -66,7 +66,7 @@ class Scan:
             if again:
                 return again.popleft()
             fair = (length // self.share[1] - split.records.scanned) // (4 * split.readers.size)
-            indices = order.take(min(self._chunk_size, max(1, fair, self._chunk_size // 8)))
+            indices = order.take(min(self._chunk_size, max(1, fair, self._chunk_size // 32)))
             return (indices, options) if indices else None
 
         def stall_s() -> float:
