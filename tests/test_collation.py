@@ -20,6 +20,13 @@ class Box:
     corners: torch.Tensor
 
 
+def packed(index, count):
+    """One column of a point cloud's records."""
+    points = np.zeros(count, [("z", "f4"), ("class", "u1")])
+    points["z"] = features(index, count)
+    return points["z"]
+
+
 def labelled(dtype):
     return lambda i: (features(i), torch.tensor(i % 3).to(dtype))
 
@@ -133,3 +140,43 @@ def test_no_go_exactly_when_some_pair_fails_to_collate(usual, odd, nest, places)
     assert report.ok == all(collates(*pair) for pair in itertools.product(kinds, repeat=2)), str(report)
     if not report.ok and collates(kinds[0], kinds[0]):
         assert report.bad_samples() == sorted(places)
+
+
+@pytest.mark.parametrize("count", [8, 50_000])
+@pytest.mark.parametrize(
+    "odd",
+    [
+        lambda i, count: packed(i, count)[None],
+        lambda i, count: features(i, 1, count).numpy()[::-1],
+        lambda i, count: features(i, 1, count).to_sparse(),
+        lambda i, count: features(i, 1, 2 * count).numpy().astype(">f4")[:, ::2],
+    ],
+    ids=["packed", "flipped axis of one", "sparse", "big-endian view"],
+)
+def test_a_rare_layout_that_torch_refuses(odd, count):
+    like = torch.as_tensor if torch.is_tensor(odd(0, count)) else np.asarray
+    dataset = rarely(lambda i: odd(i, count), lambda i: like(features(i, 1, count)))
+    with pytest.raises((RuntimeError, ValueError)):
+        default_collate([dataset[RARE[0]], dataset[0]])
+    assert only(check_data(dataset), "sample-uncollatable").samples == RARE
+
+
+def test_a_column_of_records_that_torch_takes():
+    assert_clean(check_data(Samples(lambda i: packed(i, 8).copy())))
+    assert_clean(check_data(Samples(lambda i: np.full(8, i, [("z", "f4"), ("class", "i4")])["z"])))
+
+
+def test_a_collate_failure_that_only_the_real_loader_meets():
+    class Marked(Samples):
+        def __iter__(self):  # as a sampler: the checks draw from one copy of it, and the real loader from another
+            dataset.is_drawing = True
+            return iter(range(160))
+
+    def collate(samples):
+        if getattr(dataset, "is_drawing", False):
+            raise ValueError("no batch today")
+        return default_collate(samples)
+
+    dataset = Samples()
+    report = check_data(dataset, sampler=Marked(), collate_fn=collate, num_workers=0)
+    assert "a batch of the real loader's" in only(report, "collate-error").message

@@ -93,3 +93,12 @@ def test_ignore_and_fail_on():
     dataset = rarely(lambda i: {"depth": picture(i) * 255}, lambda i: {"depth": picture(i)})
     assert not check_data(dataset, {"fail_on": "warning", "ignore": [{"code": "sample-range", "field": "rgb"}]}).ok
     assert check_data(dataset, {"fail_on": "warning", "ignore": [{"code": "sample-range", "field": "depth"}]}).ok
+
+
+def test_nan_is_found_in_sparse_tensors_and_in_the_dense_ones_beside_them():
+    def read(index):
+        values = features(index) * (torch.nan if index % 10 == 0 else 1)
+        return values.to_sparse() if index in RARE else values
+
+    report = check_data(Samples(read), collate_fn=lambda batch: torch.stack([each.to_dense() for each in batch]))
+    assert report.ok and report.bad_samples() == list(range(0, 160, 10))

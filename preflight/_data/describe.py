@@ -16,7 +16,7 @@ import torch
 
 from preflight._data.columns import INFINITY, MOST_KEYS, NAN, Column, Kind
 from preflight._data.extremes import extremes
-from preflight._data.fields import MOST_DEPTH, as_array, children, is_image, join
+from preflight._data.fields import MOST_DEPTH, as_array, children, is_image, join, stride_oddity
 from preflight._data.reduce import Reduced, array_digest, bytes_digest
 
 _MOST_POSITIONS = 16  # the items of a longer sequence share the field `*`
@@ -119,10 +119,12 @@ class Description:
             if is_small and ndim == 1 and self._end_to_end(kind, group, where, field):
                 continue
             arrays = list(map(as_array, group))
-            if all(array is not None for array in arrays):
-                self._arrays(kind, arrays, where, field)
-            else:
-                self._note(field, Kind("other", f"{group[0].layout} Tensor".removeprefix("torch.")), where)
+            dense = np.array([array is not None for array in arrays])
+            if dense.any():
+                self._arrays(kind, list(itertools.compress(arrays, dense)), where[dense], field)
+            for name, others, rows in _grouped(list(itertools.compress(group, ~dense)), where[~dense], _form_of):
+                column = self._note(field, Kind("other", f"{name} Tensor"), rows)
+                column.nonfinite = np.array([_nonfinite_flags(_stored_values(other)) for other in others], np.uint8)
 
     def _end_to_end(self, kind: Kind, tensors: _Values, indices: np.ndarray, field: str) -> bool:
         """Sequences of tokens, without a NumPy view of each. Returns whether they were such."""
@@ -175,7 +177,7 @@ class Description:
         column.nonfinite = np.zeros(len(low), np.uint8)
         for row in np.flatnonzero(~(np.isfinite(low) & np.isfinite(high)) & filled):
             array = _real(np.asarray(arrays[row]))
-            column.nonfinite[row] = NAN * np.isnan(array).any() + INFINITY * np.isinf(array).any()
+            column.nonfinite[row] = _nonfinite_flags(array)
             finite = array[np.isfinite(array)]
             low[row], high[row] = (finite.min(), finite.max()) if finite.size else (np.nan, np.nan)
         column.low = _narrowed(low)
@@ -204,13 +206,27 @@ def _grouped(values: _Values, indices: np.ndarray, key: Callable[[Any], Hashable
 _TENSOR_KEY = attrgetter("dtype", "ndim", "requires_grad", "is_cpu")
 
 
+def _form_of(tensor: torch.Tensor) -> str:
+    forms = (form for form in ("nested", "quantized", "meta") if getattr(tensor, f"is_{form}"))
+    return next(forms, str(tensor.layout).removeprefix("torch."))
+
+
+def _stored_values(tensor: torch.Tensor) -> np.ndarray | None:
+    if tensor.is_nested or "sparse" in str(tensor.layout):
+        return as_array((tensor.coalesce() if tensor.is_sparse else tensor).values())
+    return None
+
+
+def _nonfinite_flags(array: np.ndarray | None) -> int:
+    return 0 if array is None else int(NAN * np.isnan(array).any() + INFINITY * np.isinf(array).any())
+
+
 def _reduced_key(value: Reduced) -> tuple[bool, np.dtype, int]:
     return value.is_tensor, value.dtype, len(value.shape)
 
 
 def _array_key(array: np.ndarray) -> tuple[np.dtype, int, str]:
-    backwards = not array.flags.c_contiguous and min(array.strides) < 0
-    return array.dtype, array.ndim, "negative strides" if backwards else ""
+    return array.dtype, array.ndim, stride_oddity(array.strides, array.itemsize)
 
 
 def _list_key(array: np.ndarray) -> tuple[str, int]:

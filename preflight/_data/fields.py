@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -113,6 +114,14 @@ def as_array(leaf: Any) -> np.ndarray | None:
             return None
         return array if array.dtype.kind in "biufc" else None
     return None
+
+
+@functools.lru_cache(1024)
+def stride_oddity(strides: tuple[int, ...], itemsize: int) -> str:
+    """Why torch would refuse an array with these strides, even along an axis of length one."""
+    if any(stride % max(1, itemsize) for stride in strides):
+        return "uneven strides"
+    return "negative strides" if min(strides, default=0) < 0 else ""
 
 
 def is_image(value: Any) -> bool:

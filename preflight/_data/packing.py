@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from preflight._data.fields import stride_oddity
+
 unpack = pickle.loads
 
 
@@ -24,9 +26,14 @@ def pack(value: Any) -> bytes:
 
 class _Packer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is np.ndarray and value.ndim and min(value.strides) < 0:
+        oddity = stride_oddity(value.strides, value.itemsize) if type(value) in (np.ndarray, np.memmap) else ""
+        if oddity == "uneven strides" and not value.dtype.hasobject:
+            return _in_records, (np.array(value),)
+        if oddity == "negative strides":
             axes = tuple(axis for axis, stride in enumerate(value.strides) if stride < 0)
             return np.flip, (np.flip(value, axes).copy(), axes)
+        if type(value) is np.ndarray and not value.dtype.isnative:  # NumPy's own way swaps the bytes
+            return np.asarray, (value.astype(value.dtype.newbyteorder("=")), value.dtype)
         if type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided:
             try:
                 array = value.detach().numpy()
@@ -36,6 +43,12 @@ class _Packer(pickle.Pickler):
             axes = tuple(np.argsort([-stride for stride in array.strides], kind="stable").tolist())
             return _tensor, (np.array(array.transpose(axes), order="C"), axes, value.requires_grad, value.is_leaf)
         return NotImplemented
+
+
+def _in_records(array: np.ndarray) -> np.ndarray:
+    records = np.empty(array.shape, [("value", array.dtype), ("padding", np.uint8)])
+    records["value"] = array
+    return records["value"]
 
 
 def _tensor(array: np.ndarray, axes: tuple[int, ...], requires_grad: bool, is_leaf: bool) -> torch.Tensor:

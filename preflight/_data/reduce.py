@@ -12,6 +12,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from preflight._data.extremes import extremes
+from preflight._data.fields import stride_oddity
 
 _LARGE = 2**14  # elements
 _MOST_NODES, _MOST_FORMS, _MOST_LETTERS = 64, 32, 4096
@@ -61,8 +62,10 @@ class Reducer:
                 except (RuntimeError, TypeError):  # it needs a gradient, or is sparse, or of a dtype that NumPy lacks
                     return None
                 form.append((kind, (array.dtype, array.shape)))
+                if kind is ndarray and stride_oddity(array.strides, array.itemsize):
+                    return None
                 if array.size > _LARGE:
-                    if array.dtype.kind not in "biuf" or kind is ndarray and min(array.strides) < 0:
+                    if array.dtype.kind not in "biuf":
                         return None
                     low, high = extremes(array)
                     if not -inf < low <= high < inf:

@@ -112,7 +112,7 @@ def collate_fault(fault: Fault, split: Split) -> Finding:
         "always": "every batch",
         "loader": "a batch of the real loader's",
         "size": f"a batch of {len(fault.batch)}",
-        "alone": f"a batch of {len(fault.batch)} samples like {fault.batch[0]}, which training will form",
+        "alone": f"a batch of {len(fault.batch)} samples like {listed(fault.batch[:1])}, which training will form",
     }.get(fault.scope, f"the batch of samples {listed(fault.batch, 8)}, though on none of them among others")
     fix = f"correct {place}" + (", or set drop_last" if len(fault.batch) == split.plan.last_size else "")
     return COLLATE_ERROR.finding("error", f"{name} {verb} on {when}: {sentence(failure)}", fix, fault.samples, failure)
@@ -126,8 +126,11 @@ def _fix(clash: Clash, split: Split) -> str:
     if usual is None:
         if odd.kind.category == "image":
             return f"convert {name} to a tensor in {place}, as torchvision's ToTensor does"
+        if odd.kind.dtype.startswith(">"):
+            return f'give {name} this machine\'s byte order in {place}: array.astype(array.dtype.newbyteorder("="))'
         return {
             "negative strides": f"copy {name} after flipping it: np.ascontiguousarray(...) in {place}",
+            "uneven strides": f"copy {name} out of its structured array: .copy() in {place}",
             "requires grad": f"detach {name} in {place}, or compute it in the model if it is meant to train",
         }.get(odd.kind.oddity, f"convert {name} to a tensor, a number or a string in {place}, or pass a collate_fn")
     if clash.aspect == "shape":
