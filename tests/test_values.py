@@ -1,7 +1,22 @@
+import collections
+
 import numpy as np
 import pytest
 import torch
-from support import RARE, Net, Samples, assert_clean, check_data, check_model, features, loader, only, rarely, row
+from support import (
+    RARE,
+    Net,
+    Samples,
+    Stream,
+    assert_clean,
+    check_data,
+    check_model,
+    features,
+    loader,
+    only,
+    rarely,
+    row,
+)
 from torch import nn
 from torch.utils.data import Subset
 
@@ -102,3 +117,41 @@ def test_nan_is_found_in_sparse_tensors_and_in_the_dense_ones_beside_them():
 
     report = check_data(Samples(read), collate_fn=lambda batch: torch.stack([each.to_dense() for each in batch]))
     assert report.ok and report.bad_samples() == list(range(0, 160, 10))
+
+
+def taking_turns(slots, shape=(8,), bad=RARE):
+    """A read that fills the next of a few buffers."""
+    buffers = collections.deque(torch.zeros(slots, *shape))
+    return lambda i: buffers.rotate() or buffers[0].copy_(features(i, *shape) * (torch.nan if i in bad else 1))
+
+
+@pytest.mark.parametrize("shape", [(8,), (3, 64, 64)])
+@pytest.mark.parametrize(("slots", "batch_size"), [(1, 1), (4, 4), (7, 4), (50, 16)])
+@pytest.mark.parametrize("stream", [False, True])
+def test_buffers_that_are_reused_after_a_batch_hide_no_sample(slots, batch_size, shape, stream):
+    read = taking_turns(slots, shape)
+    dataset = Stream(lambda: map(read, range(160))) if stream else Samples(read)
+    report = check_data(dataset, batch_size=batch_size, num_workers=0)
+    assert only(report, "sample-nonfinite", "warning").samples == RARE
+
+
+def test_a_reused_buffer_beside_a_large_array_hides_no_sample():
+    read = taking_turns(4)
+    report = check_data(Samples(lambda i: (torch.rand(2**16), read(i))), batch_size=4)
+    assert only(report, "sample-nonfinite", "warning").samples == RARE
+
+
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, lambda dataset: Subset(dataset, range(150))])
+def test_fewer_buffers_than_a_batch_has_samples(wrap):
+    only(check_data(wrap(Samples(taking_turns(3, bad=()))), batch_size=4), "sample-aliasing", "warning")
+
+
+def test_getitems_may_fill_one_buffer_for_each_batch():
+    buffer = torch.zeros(16, 8)
+
+    class Filled(Samples):
+        def __getitems__(self, indices):
+            rows = [features(i) * (torch.nan if i in RARE else 1) for i in indices]
+            return list(buffer[: len(rows)].copy_(torch.stack(rows)))
+
+    assert only(check_data(Filled()), "sample-nonfinite", "warning").samples == RARE

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from preflight._data import heap, host
+from preflight._data.canary import Canary
 from preflight._data.columns import Column, Kind, merged
 from preflight._data.describe import Description
 from preflight._data.desk import DESCRIBING, INDEX, OURS, PHASE, READING, Desk
@@ -57,7 +58,7 @@ def scan_indices(desk: Desk, indices: list[int], options: ChunkOptions) -> Chunk
     """A task."""
     scanner = _Scanner(desk, options)
     while (start := scanner.chunk.taken) < len(indices) and scanner.has_time:
-        scanner.add(*scanner.read(indices[start : start + scanner.group_size()]))
+        scanner.add(*scanner.read(indices[start : start + scanner.group_size(len(indices) - start)]))
     return scanner.finish()
 
 
@@ -66,7 +67,7 @@ def scan_stream(desk: Desk, start: int, count: int, options: ChunkOptions) -> Ch
     scanner = _Scanner(desk, options)
     chunk = scanner.chunk
     while chunk.taken < count and scanner.has_time and not chunk.ended:
-        first, wanted, samples = start + chunk.taken, min(scanner.group_size(), count - chunk.taken), []
+        first, wanted, samples = start + chunk.taken, scanner.group_size(count - chunk.taken), []
         try:
             for sample in stream_from(desk, first, wanted):
                 samples.append(sample)
@@ -104,8 +105,13 @@ class _Scanner:
     def has_time(self) -> bool:
         return not self.chunk.spent and (not self.chunk.taken or time.monotonic() < self._until)
 
-    def group_size(self) -> int:
-        return 1 if self._options.singly else int(self._desk.memory.get("group_size", 1))
+    def group_size(self, left: int) -> int:
+        memory = self._desk.memory
+        wanted = 1 if self._options.singly else min(left, int(memory.get("group_size", 1)))
+        if memory.get("large_bytes") or "canary" not in memory:
+            return wanted
+        one_call = min(wanted, self._options.batch_size) if self._desk.lists_samples else 1
+        return max(one_call, int(memory["canary"].allows(wanted, memory["fitting"])))
 
     def read(self, indices: list[int]) -> tuple[list[int], list[Any]]:
         desk, samples = self._desk, []
@@ -204,14 +210,21 @@ class _Scanner:
         self.chunk.described += len(samples)
         self.chunk.bytes += description.bytes
         desk.memory["reads"] = desk.memory.get("reads", 0) + len(samples)
-        fitting = _GROUP_BYTES * len(samples) // max(1, description.bytes)
+        self._size_next_group(description, samples)
+
+    def _size_next_group(self, description: Description, samples: list[Any]) -> None:
+        desk = self._desk
         if description.bytes > _LARGE_BYTES * len(samples) and "stream" not in desk.memory and not desk.reads_many:
             desk.memory["large_bytes"] = description.bytes // len(samples)
             desk.memory["group_size"] = _MOST_LARGE_IN_GROUP
             return
         desk.memory["large_bytes"] = 0
         quick = desk.memory["reads"] if time.monotonic() - self._started < 0.25 else len(samples) // 2
-        desk.memory["group_size"] = max(1, min(fitting, 4 * quick, _MOST_IN_GROUP))
+        fitting = desk.memory["fitting"] = min(_GROUP_BYTES * len(samples) // max(1, description.bytes), _MOST_IN_GROUP)
+        desk.memory["group_size"] = max(1, min(fitting, 4 * quick))
+        if "canary" not in desk.memory and fitting > 1:
+            with contextlib.suppress(Exception), desk.phase(DESCRIBING):
+                desk.memory["canary"] = Canary(desk, samples[-1])
 
     def finish(self) -> Chunk:
         self._desk.beat(OURS)

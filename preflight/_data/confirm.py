@@ -9,7 +9,7 @@ import numpy as np
 from preflight._budget import Deadline
 from preflight._data.chunks import stream_from
 from preflight._data.desk import DESCRIBING, Desk
-from preflight._data.isolation import digests
+from preflight._data.digests import digests
 from preflight._data.pool import Readers, call
 from preflight._data.reader import Lost
 from preflight._data.records import ReadFault

@@ -15,16 +15,16 @@ from preflight._budget import Deadline
 from preflight._data.chunks import stream_from
 from preflight._data.descriptors import read_offsets, restore_offsets
 from preflight._data.desk import DESCRIBING, Desk
-from preflight._data.fields import as_array, leaves
+from preflight._data.digests import Digests, array_digest, digests
+from preflight._data.fields import as_array
 from preflight._data.objects import generator_state, private_generators, reachable, set_generator_state
 from preflight._data.pool import call
 from preflight._data.reader import Lost
-from preflight._data.reduce import array_digest, bytes_digest
 from preflight._data.split import Split
 from preflight._failure import Failure
 from preflight._seeds import seed_globals
 
-Digests = dict[str, object]
+_MOST_HELD = 24
 
 
 @dataclass
@@ -44,23 +44,14 @@ class Interference:
     failure: Failure | None
 
 
-def digests(sample: Any) -> Digests:
-    found: Digests = {}
-    for name, leaf in itertools.islice(leaves(sample), 256):
-        array = as_array(leaf)
-        found[name] = array_digest(array) if array is not None else leaf if isinstance(leaf, str | bytes) else None
-    return found
-
-
-def whole_digest(sample: Any) -> int:
-    return bytes_digest(repr(digests(sample)).encode(errors="replace"))
-
-
 def find_aliasing(split: Split, indices: list[int]) -> Aliasing | None:
+    held = max(2, min(split.plan.batch_size, _MOST_HELD))
     with contextlib.suppress(Lost), contextlib.closing(split.fresh_readers()) as readers:
         if split.is_stream:
-            return call(readers, watch_stream, min(8, split.records.described))  # type: ignore[no-any-return]
+            return call(readers, watch_stream, min(held, split.records.described))  # type: ignore[no-any-return]
         aliasing: Aliasing | None = call(readers, read_twice, indices)
+        if not aliasing and len(indices[:held]) > 2:
+            aliasing = call(readers, hold_for_a_batch, indices[:held])
         if aliasing and aliasing.stored_in and not split.is_read_here:
             with split.pool() as after, split.pool() as alone:
                 second = call(after, read_alike, indices[:2]).get(indices[1])
@@ -120,13 +111,11 @@ def read_twice(desk: Desk, indices: list[int]) -> Aliasing | None:
     deadline = Deadline(0.5)
     for index, other in zip(indices[::2], indices[1::2], strict=False):
         try:
-            held = _read_alike(desk, index)
-            first = _digests_of(desk, held)
-            desk.read(other)
+            first, overwritten = _hold(desk, [index, other])
         except Exception:
             continue
-        if (name := _difference(first, _digests_of(desk, held))) is not None:
-            return Aliasing(name, overwritten=True)
+        if overwritten:
+            return overwritten
         try:
             name = _difference(first, _digests_of(desk, _read_alike(desk, index)))
         except Exception as error:
@@ -144,11 +133,21 @@ def read_twice(desk: Desk, indices: list[int]) -> Aliasing | None:
     return None
 
 
+def hold_for_a_batch(desk: Desk, indices: list[int]) -> Aliasing | None:
+    """A task. A dataset may take turns among a few buffers, which must be as many as a batch has samples."""
+    with contextlib.suppress(Exception):
+        return _hold(desk, indices)[1]
+    return None
+
+
 def watch_stream(desk: Desk, count: int) -> Aliasing | None:
     """A task."""
-    held: list[tuple[Any, Digests]] = []
+    held, deadline = list[tuple[Any, Digests]](), Deadline(1.0)
     with contextlib.suppress(Exception):
-        held.extend((sample, digests(sample)) for sample in stream_from(desk, 0, count))
+        for sample in stream_from(desk, 0, count):
+            held.append((sample, digests(sample)))
+            if deadline.passed and len(held) > 1:
+                break
     changes = (_difference(first, _digests_of(desk, sample)) for sample, first in held)
     name = next((name for name in changes if name is not None), None)
     return None if name is None else Aliasing(name, overwritten=True)
@@ -166,6 +165,26 @@ def count_wrong_reads(desk: Desk, truth: dict[int, Digests], seconds: float) -> 
         except Exception as error:
             wrong, failure = wrong + 1, Failure.caught(error)
     return wrong, reads, failure
+
+
+def _hold(desk: Desk, indices: list[int]) -> tuple[Digests, Aliasing | None]:
+    """The first sample's digests, and whether reading the others changes it."""
+    held, deadline = _read_alike(desk, indices[0]), Deadline(0.3)
+    first = _digests_of(desk, held)
+    for index in indices[1:]:
+        desk.read(index)
+        if deadline.passed:
+            break
+    name = _difference(first, _digests_of(desk, held))
+    if name is None or desk.reads_many and not _repeats_in_batch(desk, indices, name):
+        return first, None
+    return first, Aliasing(name, overwritten=True)
+
+
+def _repeats_in_batch(desk: Desk, indices: list[int], name: str) -> bool:
+    """`__getitems__` may fill one buffer for each batch, which is collated before the next."""
+    samples = desk.read_many(indices) if desk.lists_samples else []
+    return len({_digests_of(desk, sample).get(name) for sample in samples}) < len(samples)
 
 
 def _race(split: Split, truth: dict[int, Digests], seconds: float, **role: Any) -> tuple[int, int, Failure | None]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from dataclasses import dataclass
 from math import inf
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from numpy import ndarray
 from torch import Tensor
 
+from preflight._data.digests import array_digest
 from preflight._data.extremes import extremes
 from preflight._data.fields import stride_oddity
 
@@ -71,6 +71,8 @@ class Reducer:
                     if not -inf < low <= high < inf:
                         return None
                     value, is_lighter = (low, high, array_digest(array) if self._digests else 0), True
+                else:  # the next read may write to its buffer
+                    value = value.clone() if kind is Tensor else value.copy()
                 leaves.append(value)
             elif kind in _CONTAINERS and len(form) + len(pending) + len(value) < _MOST_NODES:
                 form.append((kind, tuple(value) if kind is dict else len(value)))
@@ -99,16 +101,3 @@ def restored(outline: Outline) -> Any:
         return Reduced(kind is Tensor, *layout, *leaf) if type(leaf) is tuple else leaf
 
     return build()
-
-
-def array_digest(array: Any) -> int:
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    if (whole := len(data) // 8192 * 8192) > 2**16:
-        # Summing along both axes runs at the speed of memory, and any one changed value still shows.
-        table = data[:whole].view(np.uint64).reshape(-1, 1024)
-        return bytes_digest(table.sum(axis=0).tobytes() + table.sum(axis=1).tobytes() + data[whole:].tobytes())
-    return bytes_digest(data.data)
-
-
-def bytes_digest(data: Any) -> int:
-    return int.from_bytes(hashlib.sha1(data, usedforsecurity=False).digest()[:8], "little")

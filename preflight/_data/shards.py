@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from preflight._budget import Deadline
 from preflight._data.chunks import stream_from
 from preflight._data.desk import Desk
-from preflight._data.isolation import whole_digest
+from preflight._data.digests import whole_digest
 from preflight._data.pool import call
 from preflight._data.reader import Lost
 from preflight._data.split import Split

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader
 from preflight._budget import Deadline
 from preflight._data.chunks import stream_from
 from preflight._data.desk import READING_MANY, Desk
-from preflight._data.isolation import read_alike, whole_digest
+from preflight._data.digests import whole_digest
+from preflight._data.isolation import read_alike
 from preflight._data.plan import survey
 from preflight._data.pool import Patience, call
 from preflight._data.reader import Lost

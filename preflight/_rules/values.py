@@ -32,8 +32,9 @@ SAMPLE_RANGE = Rule(
 SAMPLE_ALIASING = Rule(
     "sample-aliasing",
     "Samples share one buffer, or reading a sample changes the dataset.",
-    finds="holding a sample while the next is read, and reading it again with every generator in the same state.",
-    spares="caches, counters and views that nothing writes to. A change that dies with its worker is `info`.",
+    finds="holding a sample while its batch is read, and reading it again with every generator in the same state.",
+    spares="caches, counters, views that nothing writes to, and buffers that are reused only after a batch. "
+    "A change that dies with its worker is `info`.",
     remedy="copy the data (`.copy()`, `.clone()`) before changing it or returning it",
 )
 SPLIT_LEAK = Rule(
@@ -116,10 +117,10 @@ def aliased(aliasing: Aliasing, split: Split) -> Finding:
         batched = split.plan.batch_size > 1
         return SAMPLE_ALIASING.finding(
             "warning" if batched else "info",
-            f"Reading one sample overwrites {name} of the one before: they share a buffer.",
+            f"Reading one sample overwrites {name} of an earlier one: they share a buffer.",
             f"return a new object, or a copy, for each sample of {split.dataset_name}",
             field=aliasing.field,
-            effect="a batch holds the last sample's values in place of the others'" if batched else None,
+            effect="a batch holds a later sample's values in place of an earlier one's" if batched else None,
         )
     repeats = split.plan.order == "drawn" or getattr(split.loader.sampler, "replacement", False)
     lasts = not split.workers or split.loader.persistent_workers or aliasing.spreads or repeats

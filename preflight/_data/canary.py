@@ -1,0 +1,34 @@
+"""How many samples the scan may hold at once. A dataset that reuses its buffers keeps a sample for a batch only."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from preflight._data.desk import DESCRIBING, Desk
+from preflight._data.digests import Digests, digests
+
+
+class Canary:
+    """A reader's first sample. No group is longer than the run of reads that has left it unchanged."""
+
+    def __init__(self, desk: Desk, sample: Any) -> None:
+        self._desk, self._born, self._safe = desk, desk.memory["reads"], 1
+        self._watched: tuple[Any, Digests] | None = sample, digests(sample)
+        self._has_changed = False
+
+    def allows(self, wanted: int, most: int) -> int:
+        """`most`: the longest group that will ever be wanted."""
+        if self._watched and wanted > 1:
+            self._has_changed = self._differs(*self._watched)
+            if not self._has_changed:
+                self._safe = self._desk.memory["reads"] - self._born + 1
+            if self._has_changed or self._safe >= most:
+                self._watched = None
+        return min(wanted, self._safe) if self._watched or self._has_changed else wanted
+
+    def _differs(self, sample: Any, before: Digests) -> bool:
+        with self._desk.phase(DESCRIBING):
+            try:
+                return digests(sample) != before
+            except Exception:  # a lazy sample, whose file a later read has closed
+                return True
