@@ -20,6 +20,8 @@ from support import (
 from torch import nn
 from torch.utils.data import Subset
 
+import preflight
+
 
 def picture(index):
     return torch.rand(3, 12, 12, generator=torch.Generator().manual_seed(index))
@@ -155,3 +157,47 @@ def test_getitems_may_fill_one_buffer_for_each_batch():
             return list(buffer[: len(rows)].copy_(torch.stack(rows)))
 
     assert only(check_data(Filled()), "sample-nonfinite", "warning").samples == RARE
+
+
+def clip(index, bad_at=None):
+    frames = list(features(index, 17 + index % 9, 8))
+    return [frame * torch.nan if number == bad_at else frame for number, frame in enumerate(frames)]
+
+
+@pytest.mark.parametrize("at", [0, 1, 16])
+@pytest.mark.parametrize(
+    ("wrap", "field"),
+    [
+        (list, "*"),
+        (lambda frames: {"objects": [{"box": frame} for frame in frames]}, "objects.*.box"),
+        (lambda frames: [frames[:1] * 20] * 17 + [frames], "*.*"),
+    ],
+)
+def test_nan_in_any_item_of_a_long_list(wrap, field, at):
+    report = check_data(rarely(lambda i: wrap(clip(i, at)), lambda i: wrap(clip(i))), collate_fn=len)
+    finding = only(report, "sample-nonfinite", "warning")
+    assert (finding.samples, finding.field) == (RARE, field)
+
+
+def test_nan_in_a_long_row_that_begins_with_a_name():
+    dataset = rarely(lambda i: ("name", *[0.5] * 30, np.nan), lambda i: ("name", *[0.5] * 31))
+    assert only(check_data(dataset), "sample-nonfinite", "warning").samples == RARE
+
+
+def test_a_nan_frame_is_blamed_on_the_data_and_not_on_the_loss():
+    dataset = rarely(lambda i: (clip(9 * i, 5), 0), lambda i: (clip(9 * i), i % 3))
+    report = check_model(Net(lambda net, frames: net.fc(sum(frames))), dataset)
+    assert only(report, "sample-nonfinite").samples == RARE
+
+
+def test_long_lists_leak_by_all_their_items_and_not_by_the_first():
+    def clips(start):
+        return loader(Samples(lambda i: [features(i), *clip(9 * (start + i))], 40), num_workers=0)
+
+    assert_clean(preflight.check(None, clips(0), val_loader=clips(1000), raise_on_error=False))
+    only(preflight.check(None, clips(0), val_loader=clips(0), raise_on_error=False), "split-leak", "warning")
+
+
+def test_nan_in_some_samples_and_infinity_in_others_are_both_named():
+    report = check_data(rarely(lambda i: (features(i) * (np.nan if i == RARE[0] else np.inf), 0)))
+    assert "NaN or infinity in 3 of" in only(report, "sample-nonfinite", "warning").message

@@ -69,6 +69,16 @@ class Column:
     def rows(self, selection: np.ndarray) -> Column:
         return replace(self, dropped=0, **{name: array[selection] for name, array in self.arrays().items()})  # type: ignore[arg-type]
 
+    def widen(self, parts: Column) -> None:
+        """Take in the numbers of further parts of the same samples."""
+        order = np.argsort(self.indices)
+        rows = order[np.searchsorted(self.indices[order], parts.indices)]
+        for name, combine in (("low", np.fmin), ("high", np.fmax), ("nonfinite", np.bitwise_or), ("digest", np.add)):
+            if (theirs := getattr(parts, name)) is not None:
+                ours = getattr(self, name).astype(np.result_type(getattr(self, name), theirs))
+                combine.at(ours, rows, theirs)
+                setattr(self, name, ours)
+
     @property
     def shape_varies(self) -> bool:
         return bool((self.dims != self.dims[0]).any())

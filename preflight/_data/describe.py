@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from preflight._data.columns import INFINITY, MOST_KEYS, NAN, Column, Kind
+from preflight._data.columns import INFINITY, MOST_KEYS, NAN, Column, Kind, merged
 from preflight._data.digests import array_digest, bytes_digest
 from preflight._data.extremes import extremes
 from preflight._data.fields import MOST_DEPTH, as_array, children, is_image, join, stride_oddity
@@ -74,14 +74,44 @@ class Description:
             for key, group, where in _grouped(found, indices[numeric], _list_key):
                 self._arrays(Kind("numbers", name, *key), group, where, field)
             values, indices = list(itertools.compress(values, ~numeric)), indices[~numeric]
-        for length, group, where in _grouped(values, indices, len):
-            self._note(field, Kind("container", name, ndim=1), where, np.full((len(where), 1), length, np.int32))
-            if length > _MOST_POSITIONS:
-                # One item of each stands for the rest, so that a record's size does not follow its sample's.
-                self.add(list(map(itemgetter(0), group)), where, join(field, "*"), depth + 1)
-            else:
-                for position, column in enumerate(zip(*group, strict=True)):
-                    self.add(column, where, join(field, position), depth + 1)
+        if not values:
+            return
+        lengths = np.fromiter(map(len, values), np.int32, len(values))
+        whole = self._note(field, Kind("container", name, ndim=1), indices, lengths[:, None])
+        whole.nonfinite = np.zeros(len(values), np.uint8)
+        if (is_long := lengths > _MOST_POSITIONS).any():
+            long = list(itertools.compress(values, is_long))
+            whole.nonfinite[is_long] = self._items(long, indices[is_long], join(field, "*"), depth + 1)
+            values, indices = list(itertools.compress(values, ~is_long)), indices[~is_long]
+        for _, group, where in _grouped(values, indices, len):
+            for position, column in enumerate(zip(*group, strict=True)):
+                self.add(column, where, join(field, position), depth + 1)
+
+    def _items(self, sequences: _Values, indices: np.ndarray, field: str, depth: int) -> np.ndarray:
+        """One row for each sequence, so that a record's size does not follow its sample's.
+
+        It has the first item's kind and shape, and the numbers of all the items of that kind. Returns which
+        sequences are not finite in an item of another kind.
+        """
+        firsts, others, count = Description(self._digests), Description(self._digests), len(sequences)
+        firsts.add(list(map(itemgetter(0), sequences)), np.arange(count), field, depth)
+        owners = np.repeat(np.arange(count), [len(sequence) - 1 for sequence in sequences])
+        others.add([item for sequence in sequences for item in sequence[1:]], owners, field, depth)
+        self.bytes += firsts.bytes + others.bytes
+        standing = {key: merged(columns) for key, columns in firsts.columns.items()}
+        unplaced = np.zeros(count, np.uint8)
+        for key, columns in others.columns.items():
+            rest = merged(columns)
+            if key in standing:
+                placed = np.isin(rest.indices, standing[key].indices)
+                standing[key].widen(rest.rows(placed))
+                rest = rest.rows(~placed)
+            if rest.nonfinite is not None:
+                np.bitwise_or.at(unplaced, rest.indices, rest.nonfinite)
+        for key, column in standing.items():
+            column.indices = indices[column.indices]
+            self.columns.setdefault(key, []).append(column)
+        return unplaced
 
     def _numbers(self, values: _Values, indices: np.ndarray, field: str) -> None:
         array = np.array(values)

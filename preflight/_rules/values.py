@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from preflight._report.finding import Finding
 from preflight._rules.rule import Rule, agree, sentence, share_of
 from preflight._words import field_name, listed
@@ -77,7 +79,8 @@ def untried_nonfinite(split: Split) -> Iterator[Finding]:
         if column.nonfinite is None or not column.nonfinite.any():
             continue
         samples = frozenset(column.indices[column.nonfinite > 0].tolist()) - split.excluded
-        what = "NaN" if (column.nonfinite & 1).any() else "infinity"
+        flags = set(np.unique(column.nonfinite).tolist()) - {0}
+        what = "infinity" if flags == {2} else "NaN or infinity" if 2 in flags else "NaN"
         if samples and samples not in reported:
             reported.add(samples)
             is_mask = what == "infinity" and len(samples) > scanned / 2
