@@ -8,9 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from support import RARE, Samples, assert_clean, check_data, features, loader, loud, only, rarely, row
+from support import RARE, Samples, assert_clean, check_data, features, loader, loud, only, rarely, row, skipped
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
+
+from preflight._budget import Deadline
+from preflight._stages import data as data_stage
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -180,3 +183,21 @@ def test_a_collate_failure_that_only_the_real_loader_meets():
     dataset = Samples()
     report = check_data(dataset, sampler=Marked(), collate_fn=collate, num_workers=0)
     assert "a batch of the real loader's" in only(report, "collate-error").message
+
+
+def with_optional_keys(index):
+    """Each tenth sample lacks its own set of keys."""
+    gone = 0 if index % 10 else 1 + index // 10
+    return {"x": features(index)} | {f"key{bit}": 1.0 for bit in range(8) if not gone >> bit & 1}
+
+
+def test_hundreds_of_structures_are_all_listed():
+    finding = only(check_data(Samples(with_optional_keys, 2000)), "sample-structure")
+    assert finding.samples == list(range(0, 2000, 10))
+
+
+def test_structures_that_there_was_no_time_for_are_reported(monkeypatch):
+    find = data_stage.find_clashes
+    monkeypatch.setattr(data_stage, "find_clashes", lambda batches, _: find(batches, Deadline(0)))
+    report = check_data(Samples(with_optional_keys, 2000))
+    assert not report.ok and "has 201 forms" in skipped(report)["sample-structure"]

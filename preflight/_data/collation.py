@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,8 +22,11 @@ from preflight._data.reader import Lost
 from preflight._data.records import Variant
 from preflight._data.split import Split
 from preflight._failure import Failure
+from preflight._words import field_name
 
-_MOST_KINDS = 10
+_MOST_KINDS = 10  # that are tried with each other; a rarer one is tried with the commonest
+_SURELY_TRIED = 40
+_Item = TypeVar("_Item")
 
 
 @dataclass
@@ -95,9 +98,17 @@ def _clashes_in(name: str, batches: Batches, deadline: Deadline) -> Iterator[Cla
         batches.fetch(indices, deadline)
         return call(split.readers, collate_field, name, *batches.arguments(indices, 0))  # type: ignore[no-any-return]
 
+    def in_time(items: Iterable[_Item]) -> Iterator[_Item]:
+        for number, item in enumerate(items):
+            if number >= _SURELY_TRIED and deadline.passed:
+                reason = f"{field_name(name)} has {len(kinds):,} forms, and there was no time to collate the rarest"
+                split.journal.skip("sample-structure", f"{split.name}: {reason}")
+                return
+            yield item
+
     together = split.plan.batch_size > 1
     sound, unsound = [], []
-    for kind in kinds[: 4 * _MOST_KINDS]:
+    for kind in in_time(kinds):
         failure = attempt(*by_kind[kind][:1] * (1 + together))
         if isinstance(failure, Failure):
             unsound.append(Clash(name, by_kind[kind], None, failure))
@@ -107,14 +118,13 @@ def _clashes_in(name: str, batches: Batches, deadline: Deadline) -> Iterator[Cla
     if not together or not sound:
         return
     usual = max(by_kind[sound[0]], key=lambda variant: _reached(split, variant))
-    sound += kinds[4 * _MOST_KINDS :]
-    clashes = list(_shape_clashes(name, usual, [by_kind[kind] for kind in sound], attempt))
+    clashes = list(_shape_clashes(name, usual, in_time(map(by_kind.__getitem__, sound)), attempt))
     blamed = {id(variant) for clash in clashes for variant in clash.odd}
     peers = [rest for kind in sound if (rest := [v for v in by_kind[kind] if id(v) not in blamed])]
     order_fails: set[tuple[Kind, Kind]] = set()
-    for number, variants in enumerate(peers[1 : 4 * _MOST_KINDS], 1):
+    for number, variants in enumerate(in_time(peers[1:]), 1):
         clash = Clash(name, variants, usual)
-        for commoner in peers[: min(number, _MOST_KINDS)]:
+        for commoner in peers[: min(number, _MOST_KINDS) if number < _SURELY_TRIED else 1]:
             other = usual if commoner is peers[0] else commoner[0]
             for first, second in itertools.permutations((variants[0], other)):
                 for at in [(), *_extreme_pairs(split, name, first, second)]:
@@ -133,9 +143,9 @@ def _clashes_in(name: str, batches: Batches, deadline: Deadline) -> Iterator[Cla
             yield clash
 
 
-def _shape_clashes(name: str, usual: Variant, kinds: list[list[Variant]], attempt: Any) -> Iterator[Clash]:
+def _shape_clashes(name: str, usual: Variant, kinds: Iterable[list[Variant]], attempt: Any) -> Iterator[Clash]:
     """Tensors of two shapes never stack, nor lists of two lengths, so one trial speaks for a whole kind."""
-    for variants in kinds[: 4 * _MOST_KINDS]:
+    for variants in kinds:
         comparable = _family(variants[0].kind) == _family(usual.kind)
         if odd := [variant for variant in variants if comparable and variant.shape != usual.shape]:
             outcome = attempt(usual, odd[0]) or attempt(odd[0], usual)
@@ -194,9 +204,11 @@ def _example(split: Split, variant: Variant) -> int:
 
 def _extreme_pairs(split: Split, name: str, first: Variant, second: Variant) -> list[tuple[int, int]]:
     """In a worker the first sample's dtype wins, and the second's largest and smallest values suffer most."""
+    if first.kind.dtype == second.kind.dtype:
+        return []
     column = next(column for column in split.records.columns(name) if column.kind == second.kind)
     column = column.rows(np.isin(column.indices, second.indices))
-    if column.low is None or column.high is None or np.isnan(column.low).all() or first.kind.dtype == second.kind.dtype:
+    if column.low is None or column.high is None or np.isnan(column.low).all():
         return []
     rows = {np.nanargmin(column.low), np.nanargmax(column.high)}
     return [(_example(split, first), int(column.indices[row])) for row in rows]

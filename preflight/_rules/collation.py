@@ -60,9 +60,12 @@ def clashing(clash: Clash, split: Split, will_step: bool) -> Finding | None:
     odd, count = clash.odd[0], len(clash.indices)
     rule = BY_ASPECT.get(clash.aspect, SAMPLE_UNCOLLATABLE)
     labels = list(dict.fromkeys(variant.kind.label(variant.shape) for variant in clash.odd[:4]))
-    what = " or ".join(labels) if len(clash.odd) <= 3 else f"of {len(clash.odd):,} other sizes, such as {labels[0]}"
+    many = f"of {len(clash.odd):,} other {'sizes' if rule is SAMPLE_SHAPE else 'forms'}, such as {labels[0]}"
+    what = " or ".join(labels) if len(clash.odd) <= 3 else many
     message = f"{share_of(count, split.records.described)} {agree(count, 'is', 'are')} {what}"
-    if usual := clash.usual:
+    if (usual := clash.usual) and split.records.sifted_after:  # most were only counted, and not by their shape
+        message += f"; others are {usual.kind.label(usual.shape)}"
+    elif usual:
         others = len(usual.indices)
         rest = "the other " if count + others == split.records.described else ""
         message += f"; {rest}{others:,} {agree(others, 'is', 'are')} {usual.kind.label(usual.shape)}"
