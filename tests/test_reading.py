@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from support import RARE, Samples, Stream, assert_clean, check_data, only, rarely, row, skipped
+from support import RARE, Samples, Stream, assert_clean, check_data, check_model, only, rarely, row, skipped
 from torch.utils.data import SubsetRandomSampler
 
 import preflight
@@ -100,6 +100,28 @@ def test_getitems_is_narrowed_to_one_sample():
             return [fail(i) if i in RARE else row(i) for i in indices]
 
     assert only(check_data(Many()), "sample-error").samples == RARE
+
+
+class Skipping(Samples):
+    def __init__(self, left_out):
+        super().__init__()
+        self.left_out = left_out
+
+    def __getitems__(self, indices):
+        return [row(i) for i in indices if i not in self.left_out]
+
+
+@pytest.mark.parametrize("left_out", [RARE, [0, 159]])
+def test_getitems_may_leave_a_sample_out(left_out):
+    for report in (check_data(Skipping(left_out)), check_model(data=Skipping(left_out))):
+        assert_clean(report)
+        assert report.complete
+
+
+@pytest.mark.parametrize(("left_out", "batch_size"), [(RARE, 1), (range(160), 16)])
+def test_getitems_that_leaves_nothing_of_a_batch(left_out, batch_size):
+    report = check_data(Skipping(left_out), batch_size=batch_size)
+    assert not report.ok and report.complete
 
 
 def test_a_connection_that_works_only_here_is_no_fault_without_workers():

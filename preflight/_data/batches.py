@@ -13,7 +13,7 @@ import numpy as np
 
 from preflight._budget import Deadline
 from preflight._data.chunks import stream_from
-from preflight._data.desk import COLLATING, READING, Desk
+from preflight._data.desk import COLLATING, LEFT_OUT, READING, Desk
 from preflight._data.fields import tensors
 from preflight._data.order import SpreadOrder
 from preflight._data.packing import pack, unpack
@@ -58,7 +58,7 @@ def samples_for(desk: Desk, indices: Sequence[int], kept: dict[int, bytes], seed
         else:
             seed_globals(seed * 1_000_003 + index)
             samples.append(desk.read(index))
-    return samples
+    return [sample for sample in samples if sample is not LEFT_OUT]
 
 
 def form(desk: Desk, indices: list[int], kept: dict[int, bytes], seed: int) -> Formed:

@@ -18,7 +18,7 @@ from preflight._data import heap, host
 from preflight._data.canary import Canary
 from preflight._data.columns import Column, Kind, merged
 from preflight._data.describe import Description
-from preflight._data.desk import DESCRIBING, INDEX, OURS, PHASE, READING, Desk
+from preflight._data.desk import DESCRIBING, INDEX, LEFT_OUT, OURS, PHASE, READING, Desk
 from preflight._data.files import file_of_failure
 from preflight._data.growth import Gauge, Usage
 from preflight._data.packing import pack
@@ -188,6 +188,10 @@ class _Scanner:
         self.chunk.failures.append((index, failure, file_of_failure(self._desk, index, error)))
 
     def add(self, indices: list[int], samples: list[Any]) -> None:
+        if self._desk.lists_samples and self._options.batch_size > 1:  # else nothing is left of its batch
+            given = [sample is not LEFT_OUT for sample in samples]
+            self.chunk.described += given.count(False)
+            indices, samples = list(itertools.compress(indices, given)), list(itertools.compress(samples, given))
         if not samples:
             return
         desk, description = self._desk, Description(self._options.digests)

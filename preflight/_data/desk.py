@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader
 BEATS, INDEX, PHASE = range(3)
 # Its phases. In all but the first the user's code runs, or data that it made is touched.
 OURS, STARTING, READING, READING_MANY, DESCRIBING, COLLATING = range(6)
+# What is read for a sample that `__getitems__` leaves out of its batch. It is known by its identity.
+LEFT_OUT: list[Any] = []
 
 
 @dataclass
@@ -65,8 +67,8 @@ class Desk:
             if not self.reads_many:
                 return self.recipe.dataset[key]
             result = self.recipe.dataset.__getitems__([key])
-            self.lists_samples = isinstance(result, list | tuple) and len(result) == 1
-            return result[0] if self.lists_samples else result
+            self.lists_samples = isinstance(result, list | tuple) and len(result) <= 1
+            return result if not self.lists_samples else result[0] if result else LEFT_OUT
 
     def reader(self) -> Callable[[int], Any]:
         """The quickest way to read one sample, for a caller that keeps the pulse itself."""
