@@ -30,21 +30,22 @@ def run_stages(job: Job, device: Device, journal: Journal) -> None:
         splits = [split for split in splits if reading.plan(split, budget.share(0.05))]
         shared = compare_ranks(job, splits, budget.share(0.2, at_least=1), journal)
 
-        scanning, scans = budget.share(0.5 if will_step else 0.8), []
-        for split in splits:
-            share = scanning.share(1 if split is splits[-1] else 0.8, at_least=0.5)
-            scans.append(reading.scan(split, job, device, share, split.name in shared))
-            journal.record("timings", scan_s=round(sum(scan.seconds for scan in scans), 3))
-            record_profile(scans[-1], journal)
-        if job.group.rank and not job.group.has_own_data:
-            return  # rank 0 has this rank's records, and goes on for all
+        with reading.salvaging(splits):
+            scanning, scans = budget.share(0.5 if will_step else 0.8), []
+            for split in splits:
+                share = scanning.share(1 if split is splits[-1] else 0.8, at_least=0.5)
+                scans.append(reading.scan(split, job, device, share, split.name in shared))
+                journal.record("timings", scan_s=round(sum(scan.seconds for scan in scans), 3))
+                record_profile(scans[-1], journal)
+            if job.group.rank and not job.group.has_own_data:
+                return  # rank 0 has this rank's records, and goes on for all
 
-        scans = [scan for scan in scans if scan.split.records.described]
-        data = [DataChecks(scan.split, budget) for scan in scans]
-        for checks in data:
-            checks.check_workers(budget.share(0.1, at_least=1))
-            checks.check_collation(will_step, budget.share(0.3, at_least=2))
-            checks.check_values(job.input_fields, budget.share(0.1, at_least=1))
+            scans = [scan for scan in scans if scan.split.records.described]
+            data = [DataChecks(scan.split, budget) for scan in scans]
+            for checks in data:
+                checks.check_workers(budget.share(0.1, at_least=1))
+                checks.check_collation(will_step, budget.share(0.3, at_least=2))
+                checks.check_values(job.input_fields, budget.share(0.1, at_least=1))
         if len(data) < 2:
             journal.skip("split-leak", "a split could not be read" if len(job.loaders) > 1 else "no val_dataset")
         elif leak := find_leak(splits[0], splits[1], budget.share(0.1, at_least=1, at_most=10)):

@@ -27,7 +27,7 @@ PIPELINE = """
             if self.pause and index % 10 == 5:
                 open("stuck", "w").close()
                 time.sleep(self.pause)
-            return torch.rand(4), torch.rand(4)
+            return torch.rand(4) * (torch.nan if self.pause and not index else 1), torch.rand(4)
     class Crashes(torch.nn.Linear):
         def forward(self, x):
             return ctypes.string_at(0)
@@ -68,7 +68,8 @@ def test_a_model_that_segfaults_still_gives_a_report(tmp_path):
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_signal_gives_the_partial_report_and_leaves_no_process(tmp_path, number, code):
     config = write(tmp_path, pipeline_py=PIPELINE, job_yaml="dataset: {_target_: pipeline.py:Rows, pause: 1000}")
-    process = subprocess.Popen([sys.executable, "-m", "preflight", "run", config, "--json", tmp_path / "out.json"])
+    command = [sys.executable, "-m", "preflight", "run", config, "checks.workers=1"]
+    process = subprocess.Popen([*command, "--json", tmp_path / "out.json"])
     while not (tmp_path / "stuck").exists():
         assert process.poll() is None
         time.sleep(0.05)
@@ -77,7 +78,11 @@ def test_a_signal_gives_the_partial_report_and_leaves_no_process(tmp_path, numbe
     assert process.wait(60) == code and len(family) >= 2
     _, left = psutil.wait_procs(family, 3)
     assert all(member.status() == psutil.STATUS_ZOMBIE for member in left)
-    assert number == signal.SIGKILL or not json.loads((tmp_path / "out.json").read_text())["complete"]
+    if number != signal.SIGKILL:
+        report = json.loads((tmp_path / "out.json").read_text())
+        assert not report["complete"]
+        assert [(f["code"], f["samples"]) for f in report["findings"]] == [("sample-nonfinite", [0])]
+        assert any("had all been judged" in entry["reason"] for entry in report["skipped"])
 
 
 SHARING = """

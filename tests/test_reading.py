@@ -49,6 +49,15 @@ def test_a_hang_in_python_or_in_c_is_pinned_with_its_stack(hang):
     assert finding.samples == RARE and "test_reading.py" in finding.source
 
 
+def interrupt(_):
+    raise KeyboardInterrupt
+
+
+def test_a_read_that_raises_keyboard_interrupt_does_not_end_the_check():
+    report = check_data(rarely(interrupt, lambda i: torch.full((4,), torch.nan if i == 3 else 1.0)))
+    assert report.bad_samples() == [3, *RARE] and report.complete
+
+
 def test_a_slow_read_is_no_hang():
     assert_clean(check_data(rarely(lambda i: time.sleep(0.3) or row(i)), {"hang_s": 5}))
 

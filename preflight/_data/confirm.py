@@ -24,6 +24,8 @@ def cause_of(fault: ReadFault, split: Split, disposable: bool) -> str:
     nothing_read = not records.described
     if split.is_read_here or split.is_stream and not nothing_read or failure.how == "hang" and not nothing_read:
         return "sample"
+    if failure.what == "KeyboardInterrupt":  # repeated here, it would pass for the user's Ctrl-C
+        return "sample"
     indices = fault.samples[:1] * _TRIES if failure.how != "hang" else fault.samples[:1]
     if failure.how == "error" and not split.is_stream:
         with split.pool(method="fork") if split.method == "fork" else contextlib.nullcontext(split.readers) as readers:

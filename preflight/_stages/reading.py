@@ -7,6 +7,7 @@ import functools
 import socket
 import sqlite3
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from preflight._budget import Deadline
@@ -27,7 +28,7 @@ from preflight._gpu.device import Device
 from preflight._job import Job
 from preflight._journal import Journal
 from preflight._ranks.group import Group
-from preflight._rules import reading, setup, workers
+from preflight._rules import reading, setup, values, workers
 from preflight._step.state import Snapshot
 
 
@@ -98,6 +99,21 @@ def scan(split: Split, job: Job, device: Device, deadline: Deadline, shared: boo
     _check_length(split)
     _note_limits(split)
     return done
+
+
+@contextlib.contextmanager
+def salvaging(splits: list[Split]) -> Iterator[None]:
+    """After an interrupt, say what the records show by themselves, and that the rest was not judged."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        for split in splits:
+            if split.records.described:
+                for finding in values.untried_nonfinite(split):
+                    split.report(finding, name_files=False)
+                reason = "interrupted before the shapes, types and ranges of the samples read had all been judged"
+                split.journal.skip("records", f"{split.name}: {reason}")
+        raise
 
 
 def _scan_once(split: Split, deadline: Deadline, digests: bool, share: tuple[int, int]) -> Scan:

@@ -50,8 +50,8 @@ def main(channel: int, lifeline: int, stacks: int) -> None:
         _carry_out(connection.recv(), Journal(send))
     except ConfigError as error:
         send(("refused", (str(error),)))
-    except KeyboardInterrupt:
-        pass
+    except KeyboardInterrupt:  # which the user's code may raise without any signal
+        Journal(send).stop("interrupted")
     except Exception:
         send(("failed", (traceback.format_exc(),)))
     send(("finished", ()))
