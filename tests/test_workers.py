@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from support import Samples, Stream, assert_clean, check_data, features, only, row
+from support import Samples, Stream, assert_clean, check_data, features, loud, only, row
 from torch.utils.data import TensorDataset, get_worker_info
 
 from preflight._data import host
@@ -69,6 +69,23 @@ def test_a_dataset_that_works_only_in_its_own_process(workers):
 def test_shared_memory_is_held_against_the_machine_that_will_train(shm_gib, ok):
     report = check_data(Samples(lambda i: features(i, 2**16)), {"machine": {"shm_gib": shm_gib}})
     assert [f.code for f in report.findings if f.severity == "error"] == ["host-memory"] * (not ok)
+
+
+TABLE = torch.rand(160, 2**13)
+
+
+@pytest.mark.parametrize(
+    ("read", "ok"),
+    [
+        (lambda i: torch.rand(2**17)[:64], False),
+        (lambda i: torch.rand(64).expand(2**11, -1), True),
+        (TABLE.__getitem__, True),
+    ],
+    ids=["crop", "expanded", "rows of one table"],
+)
+def test_a_view_takes_the_shared_memory_of_its_storage(read, ok):
+    report = check_data(Samples(read), {"machine": {"shm_gib": 1 / 64}}, collate_fn=list)
+    assert [f.code for f in loud(report)] == ["host-memory"] * (not ok)
 
 
 def test_a_cache_that_grows_past_the_memory():

@@ -36,13 +36,16 @@ class BatchSize:
     tensors: int
 
 
-def batch_size_of(split: Split, measured: list[int], tensors: int) -> BatchSize:
+def batch_size_of(split: Split, measured: list[int], shared: list[int], tensors: int) -> BatchSize:
     """A collate function may pad to the largest sample, so that sets the worst case."""
     records = split.records
     mean = records.sample_bytes / max(1, records.described)
     usual = float(np.mean(measured)) if measured else mean * split.plan.batch_size
     worst = _largest_sample(records) * split.plan.batch_size if split.plan.order == "shuffled" else 0
-    return BatchSize(usual, max(usual, worst, *measured), tensors)
+    # A view takes the memory of its storage, which may be far more than its own size, or far less.
+    scale = float(np.mean(shared)) / max(1.0, float(np.mean(measured[: len(shared)]))) if shared else 1
+    largest = max(worst * min(1, scale), scale * max([usual, *measured]))
+    return BatchSize(usual * scale, largest, tensors)
 
 
 def loader_needs(split: Split, batch: BatchSize, workers: int, prefetch: int) -> Iterator[Need]:

@@ -116,7 +116,7 @@ def _reason_not_to_iterate(split: Split, batch_s: float, deadline: Deadline) -> 
 
 
 def _check_needs(split: Split, iteration: Iteration) -> None:
-    batch = batch_size_of(split, iteration.batch_bytes, iteration.tensor_count)
+    batch = batch_size_of(split, iteration.batch_bytes, iteration.shared_bytes, iteration.tensor_count)
     # Before the loader has run, the size of a batch is known only where the collate function just stacks.
     if iteration.batch_bytes or split.has_default_collate:
         for need in loader_needs(split, batch, split.workers, split.loader.prefetch_factor or 0):

@@ -23,6 +23,7 @@ from preflight._data.pool import Patience, call
 from preflight._data.reader import Lost
 from preflight._data.split import Split
 from preflight._failure import Failure
+from preflight._throughput.sharing import SharingMeter
 from preflight._torch import take_persistent_workers
 
 _MOST_SHUFFLED = 20_000_000
@@ -38,6 +39,7 @@ class Iteration:
     ended: bool = False
     failure: Failure | None = None
     batch_bytes: list[int] = field(default_factory=list)  # of the first few
+    shared_bytes: list[int] = field(default_factory=list)  # of their storages, where workers sent them
     tensor_count: int = 0
     worker_cpu: float | None = None  # each worker's share of one core
     worker_bytes: int | None = None
@@ -96,6 +98,7 @@ def iterate_loader(
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         vars(loader)[name] = _Repeated(getattr(loader, name), epochs)
     started, meter, deadline, last_call = time.perf_counter(), None, Deadline(), Deadline()
+    sharing = SharingMeter(result.workers)
     desk.beat(READING_MANY)
     try:
         for batch in itertools.islice(loader, most):
@@ -105,6 +108,7 @@ def iterate_loader(
                 sizes = [tensor.numel() * tensor.element_size() for _, tensor in tensors(batch)]
                 result.batch_bytes.append(sum(sizes))
                 result.tensor_count = max(result.tensor_count, len(sizes))
+            result.shared_bytes += sharing.look_at(tensor for _, tensor in tensors(batch)) or []
             if meter is None:
                 meter, deadline, last_call = _WorkerMeter(), Deadline(seconds), Deadline(4 * seconds)
             elif len(result.arrivals) == meter.next_at:
