@@ -1,4 +1,5 @@
 import os
+import resource
 
 import numpy as np
 import pytest
@@ -71,7 +72,7 @@ def test_shared_memory_is_held_against_the_machine_that_will_train(shm_gib, ok):
     assert [f.code for f in report.findings if f.severity == "error"] == ["host-memory"] * (not ok)
 
 
-TABLE = torch.rand(160, 2**13)
+TABLE, LARGE_TABLE = torch.rand(160, 2**12), torch.rand(160, 2**14)
 
 
 @pytest.mark.parametrize(
@@ -80,12 +81,25 @@ TABLE = torch.rand(160, 2**13)
         (lambda i: torch.rand(2**17)[:64], False),
         (lambda i: torch.rand(64).expand(2**11, -1), True),
         (TABLE.__getitem__, True),
+        (lambda i: LARGE_TABLE[i, :64], False),
+        (lambda i: torch.sparse_coo_tensor([[i], [i]], [1.0], (10**5, 10**5), check_invariants=True), True),
     ],
-    ids=["crop", "expanded", "rows of one table"],
+    ids=["crop", "expanded", "rows of one table", "rows of a table that two workers cannot share", "sparse"],
 )
 def test_a_view_takes_the_shared_memory_of_its_storage(read, ok):
     report = check_data(Samples(read), {"machine": {"shm_gib": 1 / 64}}, collate_fn=list)
     assert [f.code for f in loud(report)] == ["host-memory"] * (not ok)
+
+
+def test_a_batch_of_more_tensors_than_a_worker_may_open_files():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (512, limits[1]))
+    try:
+        dataset = Samples(lambda i: [torch.rand(4) for _ in range(100)], 64)
+        report = check_data(dataset, {"hang_s": 1, "budget_s": 4}, collate_fn=list)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert "descriptors" in only(report, "host-memory").message
 
 
 def test_a_cache_that_grows_past_the_memory():

@@ -17,7 +17,7 @@ import torch
 from preflight._data.columns import INFINITY, MOST_KEYS, NAN, Column, Kind, merged
 from preflight._data.digests import array_digest, bytes_digest
 from preflight._data.extremes import extremes
-from preflight._data.fields import MOST_DEPTH, as_array, children, is_image, join, stride_oddity
+from preflight._data.fields import MOST_DEPTH, as_array, children, is_image, join, stored_values, stride_oddity
 from preflight._data.reduce import Reduced
 
 _MOST_POSITIONS = 16  # the items of a longer sequence share the field `*`
@@ -155,7 +155,7 @@ class Description:
                 self._arrays(kind, list(itertools.compress(arrays, dense)), where[dense], field)
             for name, others, rows in _grouped(list(itertools.compress(group, ~dense)), where[~dense], _form_of):
                 column = self._note(field, Kind("other", f"{name} Tensor"), rows)
-                column.nonfinite = np.array([_nonfinite_flags(_stored_values(other)) for other in others], np.uint8)
+                column.nonfinite = np.array([_nonfinite_flags(stored_values(other)) for other in others], np.uint8)
 
     def _end_to_end(self, kind: Kind, tensors: _Values, indices: np.ndarray, field: str) -> bool:
         """Sequences of tokens, without a NumPy view of each. Returns whether they were such."""
@@ -240,12 +240,6 @@ _TENSOR_KEY = attrgetter("dtype", "ndim", "requires_grad", "is_cpu")
 def _form_of(tensor: torch.Tensor) -> str:
     forms = (form for form in ("nested", "quantized", "meta") if getattr(tensor, f"is_{form}"))
     return next(forms, str(tensor.layout).removeprefix("torch."))
-
-
-def _stored_values(tensor: torch.Tensor) -> np.ndarray | None:
-    if tensor.is_nested or "sparse" in str(tensor.layout):
-        return as_array((tensor.coalesce() if tensor.is_sparse else tensor).values())
-    return None
 
 
 def _nonfinite_flags(array: np.ndarray | None) -> int:

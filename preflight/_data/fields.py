@@ -116,6 +116,19 @@ def as_array(leaf: Any) -> np.ndarray | None:
     return None
 
 
+def stored_values(leaf: Any) -> np.ndarray | None:
+    """As `as_array`, but also the values that a sparse or a nested tensor stores."""
+    if isinstance(leaf, torch.Tensor) and (leaf.is_nested or "sparse" in str(leaf.layout)):
+        return as_array((leaf.coalesce() if leaf.is_sparse else leaf).values())
+    return as_array(leaf)
+
+
+def tensor_bytes(tensor: torch.Tensor) -> int:
+    if "sparse" in str(tensor.layout) and (values := stored_values(tensor)) is not None:
+        return values.nbytes + 8 * tensor.sparse_dim() * len(values)
+    return tensor.numel() * tensor.element_size()
+
+
 @functools.lru_cache(1024)
 def stride_oddity(strides: tuple[int, ...], itemsize: int) -> str:
     """Why torch would refuse an array with these strides, even along an axis of length one."""

@@ -27,6 +27,7 @@ class Need:
     limit: float
     stated: bool  # the limit is the `machine` section's
     each: float = 0  # for one batch, or one read
+    copied: int = 0  # of the dataset, by each worker
 
 
 @dataclass
@@ -34,6 +35,7 @@ class BatchSize:
     usual: float
     largest: float
     tensors: int
+    copied: int = 0  # the storages that it is a view of, which each worker shares once
 
 
 def batch_size_of(split: Split, measured: list[int], shared: list[int], tensors: int) -> BatchSize:
@@ -52,9 +54,10 @@ def loader_needs(split: Split, batch: BatchSize, workers: int, prefetch: int) ->
     machine, plan = split.settings.machine, split.plan
     queued = min(workers * prefetch + 1, plan.batch_count or 2**30)
     shm = machine.shm_gib * _GIB if machine.shm_gib else host.free_shared_memory()
-    usual, worst = queued * batch.usual, (queued - 1) * batch.usual + batch.largest
+    usual = queued * batch.usual + workers * batch.copied
+    worst = usual - batch.usual + batch.largest
     if workers and shm is not None and batch.tensors:
-        yield Need("shm", usual, worst, shm, bool(machine.shm_gib), batch.usual)
+        yield Need("shm", usual, worst, shm, bool(machine.shm_gib), batch.usual, batch.copied)
         # A worker holds two descriptors for each tensor that waits to be fetched.
         held = psutil.Process().num_fds() + 2 * batch.tensors * min(prefetch, queued)
         yield Need("descriptors", held / 2, held, host.descriptor_limit(), False, batch.tensors)

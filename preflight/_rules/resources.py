@@ -76,6 +76,11 @@ def short_of(need: Need, split: Split) -> Finding | None:
             f"close what {split.dataset_name} opens: use `with`",
         ),
     }[need.resource]
+    if need.copied:
+        message += (
+            f" A batch holds views of the dataset's tensors, so each worker shares all {size(need.copied)} of them."
+        )
+        fix = f"clone or stack the views in the collate function, or {fix}"
     return HOST_MEMORY.finding("error" if need.usual > need.limit else "warning", message, fix)
 
 

@@ -6,13 +6,15 @@ import contextlib
 import dataclasses
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 
 from preflight._budget import Deadline
 from preflight._data.batches import Batches, Unclear
+from preflight._data.fields import tensor_bytes, tensors
 from preflight._data.growth import growth_of
-from preflight._data.needs import batch_size_of, growth_needs, loader_needs
+from preflight._data.needs import growth_needs, loader_needs
 from preflight._data.pool import call
 from preflight._data.reader import Lost
 from preflight._data.records import ReadFault
@@ -41,7 +43,8 @@ def check_loader(scan: Scan, device: Device, deadline: Deadline) -> Iteration | 
         split.journal.skip("loader", f"{split.name}: {reason}")
         return None
     iteration = iterate(split, min(_PROBE_S, deadline.left), batch_s)
-    _check_needs(split, iteration)
+    # A loader that runs out of descriptors or shared memory may never give a batch to measure.
+    _check_needs(split, iteration if iteration.arrivals or not iteration.failure else _as_if_iterated(split))
     if iteration.failure and not split.has_error:
         report_failure(split, iteration, batch_s)
     if iteration.failure or not iteration.arrivals:
@@ -97,11 +100,24 @@ def report_failure(split: Split, iteration: Iteration, batch_s: float) -> None:
         split.report(reading.unreadable(ReadFault(failure), split))
 
 
-def _time_transfer(split: Split, device: Device) -> None:
+def _typical_batch(split: Split) -> Any:
+    """Raises Unclear."""
     batches = Batches(split)
+    if not len(typical := typical_samples(batches)):
+        raise Unclear
+    return batches.form(np.resize(typical, split.plan.batch_size).tolist(), 0).batch
+
+
+def _as_if_iterated(split: Split) -> Iteration:
     with contextlib.suppress(Unclear):
-        batch = batches.form(np.resize(typical_samples(batches), split.plan.batch_size).tolist(), 0).batch
-        _, seconds = time_transfer(batch, device, split.loader.pin_memory)
+        sizes = [tensor_bytes(tensor) for _, tensor in tensors(_typical_batch(split))]
+        return Iteration(batch_bytes=[sum(sizes)], tensor_count=len(sizes))
+    return Iteration()
+
+
+def _time_transfer(split: Split, device: Device) -> None:
+    with contextlib.suppress(Unclear):
+        _, seconds = time_transfer(_typical_batch(split), device, split.loader.pin_memory)
         split.journal.record("throughput", transfer_ms=round(seconds * 1000, 3))
 
 
@@ -116,7 +132,7 @@ def _reason_not_to_iterate(split: Split, batch_s: float, deadline: Deadline) -> 
 
 
 def _check_needs(split: Split, iteration: Iteration) -> None:
-    batch = batch_size_of(split, iteration.batch_bytes, iteration.shared_bytes, iteration.tensor_count)
+    batch = iteration.batch_size_in(split)
     # Before the loader has run, the size of a batch is known only where the collate function just stacks.
     if iteration.batch_bytes or split.has_default_collate:
         for need in loader_needs(split, batch, split.workers, split.loader.prefetch_factor or 0):

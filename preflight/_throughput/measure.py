@@ -7,7 +7,7 @@ import itertools
 import multiprocessing.forkserver
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,8 @@ from preflight._budget import Deadline
 from preflight._data import host
 from preflight._data.chunks import stream_from
 from preflight._data.desk import OURS, READING_MANY, Desk
-from preflight._data.fields import tensors
+from preflight._data.fields import tensor_bytes, tensors
+from preflight._data.needs import BatchSize, batch_size_of
 from preflight._data.pool import Patience, call
 from preflight._data.reader import Lost
 from preflight._data.split import Split
@@ -40,11 +41,16 @@ class Iteration:
     failure: Failure | None = None
     batch_bytes: list[int] = field(default_factory=list)  # of the first few
     shared_bytes: list[int] = field(default_factory=list)  # of their storages, where workers sent them
+    copied_bytes: int = 0  # of the dataset, that each worker moves to shared memory for good
     tensor_count: int = 0
     worker_cpu: float | None = None  # each worker's share of one core
     worker_bytes: int | None = None
     work_s: float = 0.0  # reading and collating one batch, where that has been timed
     disk_bytes: int | None = None  # what the reads fetched from storage, as opposed to the cache
+
+    def batch_size_in(self, split: Split) -> BatchSize:
+        batch = batch_size_of(split, self.batch_bytes, self.shared_bytes, self.tensor_count)
+        return replace(batch, copied=self.copied_bytes)
 
     @property
     def waits(self) -> np.ndarray:
@@ -105,7 +111,7 @@ def iterate_loader(
             result.arrivals.append(time.perf_counter() - started)
             desk.beat(READING_MANY)
             if len(result.batch_bytes) < 16:
-                sizes = [tensor.numel() * tensor.element_size() for _, tensor in tensors(batch)]
+                sizes = [tensor_bytes(tensor) for _, tensor in tensors(batch)]
                 result.batch_bytes.append(sum(sizes))
                 result.tensor_count = max(result.tensor_count, len(sizes))
             result.shared_bytes += sharing.look_at(tensor for _, tensor in tensors(batch)) or []
@@ -123,6 +129,7 @@ def iterate_loader(
         if not epoch or len(result.arrivals) < epoch:  # training would not read a sample twice in one epoch
             result.failure = Failure.caught(error)
     desk.beat(OURS)
+    result.copied_bytes = sharing.copied_bytes(loader.dataset)
     return result
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from preflight._budget import Deadline
 from preflight._data import host
-from preflight._data.needs import batch_size_of, loader_needs
+from preflight._data.needs import loader_needs
 from preflight._data.split import Split
 from preflight._throughput.measure import Iteration, iterate
 
@@ -100,7 +100,7 @@ def _worker_counts(split: Split, result: Tuning) -> Iterator[int]:
 
 
 def _fits(split: Split, present: Iteration, workers: int, prefetch: int | None) -> bool:
-    batch = batch_size_of(split, present.batch_bytes, present.shared_bytes, present.tensor_count)
+    batch = present.batch_size_in(split)
     own_memory = workers * (present.worker_bytes or 0 if present.workers else 0)
     return all(
         need.worst + own_memory * (need.resource == "ram") < 0.8 * need.limit
