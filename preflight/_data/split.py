@@ -11,7 +11,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, default_collate, default_convert
 
 from preflight._data import host
 from preflight._data.desk import Recipe
@@ -57,7 +57,8 @@ class Split:
 
     @property
     def dataset_name(self) -> str:
-        return type(self.loader.dataset).__name__
+        """The class that makes the samples, behind torch's wrappers."""
+        return _source_name(self.loader.dataset)
 
     @property
     def is_read_here(self) -> bool:
@@ -144,6 +145,12 @@ class Split:
         seed = self.settings.seed + (1 if self.name == "train" else 100_003) + (0 if self.is_stream else number)
         role = Role(self.method, worker, seed)
         return Reader(dataclasses.replace(self.recipe, guest=guest), self.loader, dataclasses.replace(role, **changes))
+
+
+def _source_name(dataset: Any) -> str:
+    parts = [dataset.dataset] if type(dataset) is Subset else dataset.datasets if type(dataset) is ConcatDataset else []
+    names = set(map(_source_name, parts))
+    return names.pop() if len(names) == 1 else type(dataset).__name__
 
 
 def _with_samples(finding: Finding, samples: np.ndarray, **changes: Any) -> Finding:

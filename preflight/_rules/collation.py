@@ -107,7 +107,10 @@ def collate_fault(fault: Fault, split: Split) -> Finding:
         why = f", in which {field_name(trait.field)} {trait.words}" if trait else ""
         message = f"{name} {verb} on {share_of(count, split.records.described)}{why}: {sentence(failure)}"
         rule = BY_ASPECT.get(trait.aspect, COLLATE_ERROR) if trait else COLLATE_ERROR
-        fix = f"handle that case at {place}, or make {agree(count, 'it', 'them')} like the others in the dataset"
+        handle = (
+            "pass a collate_fn that takes that case" if split.has_default_collate else f"handle that case at {place}"
+        )
+        fix = f"{handle}, or make {agree(count, 'it', 'them')} like the others in the dataset"
         if failure.source is None and rule is SAMPLE_SHAPE:
             fix = "use a collate function that pads, or pad or truncate in the dataset"
         return rule.finding("error", message, fix, fault.samples, failure, field=trait.field if trait else None)

@@ -80,12 +80,10 @@ def empty_dataset(split: str, name: str) -> Finding:
 def bad_plan(split: Split) -> Finding | None:
     plan = split.plan
     if plan.failure:
-        message = (
-            f"Taking the length of {split.dataset_name}, or drawing from the sampler, fails: {sentence(plan.failure)}"
-        )
+        message = f"Taking the length of {_name(split)}, or drawing from the sampler, fails: {sentence(plan.failure)}"
         return DATASET_LENGTH.finding("error", message, "correct `__len__`, or the sampler", failure=plan.failure)
     if plan.length == 0:
-        return empty_dataset(split.name, split.dataset_name)
+        return empty_dataset(split.name, _name(split))
     if plan.batch_count == 0:
         return no_batch(split)
     return None
@@ -103,7 +101,7 @@ def sampler_past_end(split: Split, failure: Failure) -> Finding:
     beyond = split.plan.past_end
     message = (
         f"The sampler can ask for {counted(len(beyond), 'index', 'indices')} ({beyond[0]:,} to {beyond[-1]:,}) that "
-        f"{split.dataset_name}, of length {split.plan.length:,}, does not have: {sentence(failure)}"
+        f"{_name(split)}, of length {split.plan.length:,}, does not have: {sentence(failure)}"
     )
     fix = "build the sampler's weights or indices from this very dataset, after any split or filter"
     return DATASET_LENGTH.finding("error", message, fix, failure=failure)
@@ -112,10 +110,15 @@ def sampler_past_end(split: Split, failure: Failure) -> Finding:
 def length_past_data(split: Split, samples: list[int], failure: Failure) -> Finding:
     first = min(samples)
     message = f"__len__ says {split.plan.length:,}, but every read from index {first:,} on fails: {sentence(failure)}"
-    fix = f"make {split.dataset_name}.__len__ count what __getitem__ can reach, which is about {first:,}"
+    fix = f"make {_name(split)}.__len__ count what __getitem__ can reach, which is about {first:,}"
     return DATASET_LENGTH.finding("error", message, fix, samples, failure)
 
 
 def single_epoch(split: Split) -> Finding:
-    message = f"{split.dataset_name} gives samples once: its second pass is empty, so later epochs have no batch."
+    message = f"{_name(split)} gives samples once: its second pass is empty, so later epochs have no batch."
     return DATASET_LENGTH.finding("warning", message, "open the file, or make the generator, inside __iter__")
+
+
+def _name(split: Split) -> str:
+    """A length is the outermost dataset's."""
+    return type(split.loader.dataset).__name__

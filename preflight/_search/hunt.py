@@ -254,7 +254,9 @@ class Hunt:
             trait = self._threshold(guess, lineup, verdicts) if isinstance(guess, Scale) else guess
             best = fault.trait
             # Being the largest of all is how a witness was chosen, and explains nothing by itself.
-            chance = trait.aspect == "value" and len(trait.indices) == 1 and trait is not hint
+            # Nor does the size of a long list's first item.
+            weak = trait.aspect == "value" or trait.aspect == "size" and "*" in trait.field
+            chance = weak and len(trait.indices) == 1 and trait is not hint
             telling = best is hint and trait.aspect != "value" and best and len(trait.indices) == len(best.indices)
             if not chance and (best is None or telling or len(trait.indices) > len(best.indices)):
                 if self._holds(trait, lineup, verdicts):
