@@ -13,12 +13,13 @@ from support import (
     check_model,
     features,
     loader,
+    loud,
     only,
     rarely,
     row,
 )
 from torch import nn
-from torch.utils.data import Subset
+from torch.utils.data import Subset, default_collate
 
 import preflight
 
@@ -145,7 +146,16 @@ def test_a_reused_buffer_beside_a_large_array_hides_no_sample():
 
 @pytest.mark.parametrize("wrap", [lambda dataset: dataset, lambda dataset: Subset(dataset, range(150))])
 def test_fewer_buffers_than_a_batch_has_samples(wrap):
-    only(check_data(wrap(Samples(taking_turns(3, bad=()))), batch_size=4), "sample-aliasing", "warning")
+    report = check_data(wrap(Samples(taking_turns(100, bad=()))), batch_size=101)
+    assert "each sample of Samples" in only(report, "sample-aliasing", "warning").fix
+
+
+@pytest.mark.parametrize(("batch_size", "crosses"), [(10, False), (8, True)])
+def test_a_shards_buffer_is_a_fault_only_where_a_batch_crosses_into_the_next(batch_size, crosses):
+    buffer = torch.zeros(20, 8)
+    dataset = Samples(lambda i: buffer.copy_(features(i // 20, 20, 8))[i % 20])
+    report = check_data(dataset, batch_size=batch_size, shuffle=False)
+    assert [f.code for f in loud(report)] == ["sample-aliasing"] * crosses
 
 
 def test_getitems_may_fill_one_buffer_for_each_batch():
@@ -201,3 +211,42 @@ def test_long_lists_leak_by_all_their_items_and_not_by_the_first():
 def test_nan_in_some_samples_and_infinity_in_others_are_both_named():
     report = check_data(rarely(lambda i: (features(i) * (np.nan if i == RARE[0] else np.inf), 0)))
     assert "NaN or infinity in 3 of" in only(report, "sample-nonfinite", "warning").message
+
+
+def pop_labels(samples):
+    labels = torch.tensor([sample.pop("label") for sample in samples])
+    return default_collate(samples)["x"], labels
+
+
+def stored_dicts():
+    return Samples([{"x": features(i), "label": i % 3} for i in range(160)].__getitem__)
+
+
+def test_a_collate_function_that_pops_from_stored_samples_fails_in_the_second_epoch():
+    finding = only(check_data(stored_dicts(), collate_fn=pop_labels, num_workers=0), "sample-aliasing")
+    assert finding.field == "label" and "in the collate function" in finding.fix
+
+
+def test_a_collate_function_may_pop_from_a_workers_copy_or_from_a_new_sample():
+    assert_clean(check_model(data=loader(stored_dicts(), collate_fn=pop_labels)))
+    fresh = Samples(lambda i: {"x": features(i), "label": i % 3})
+    assert_clean(check_data(fresh, collate_fn=pop_labels, num_workers=0))
+
+
+@pytest.mark.parametrize(("change", "drifts"), [(torch.Tensor.abs_, False), (lambda x: x.mul_(2), True)])
+def test_a_collate_function_that_changes_stored_values_is_a_fault_if_they_drift(change, drifts):
+    report = check_data(stored_dicts(), collate_fn=lambda b: torch.stack([change(s["x"]) for s in b]), num_workers=0)
+    assert [f.code for f in loud(report)] == ["sample-aliasing"] * drifts
+
+
+def test_nan_that_the_collate_function_fills():
+    dataset = rarely(lambda i: (features(i) * torch.nan, 0))
+    assert_clean(check_data(dataset, collate_fn=lambda batch: default_collate(batch)[0].nan_to_num()))
+
+
+def test_lists_of_words_leak():
+    def texts(start):
+        return loader(Samples(lambda i: [f"w{n:.0f}" for n in features(start + i, 30) * 99], 40), collate_fn=list)
+
+    report = preflight.check(None, texts(0), val_loader=texts(35), raise_on_error=False)
+    assert only(report, "split-leak", "warning").samples == list(range(5))

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from preflight._data.packing import pack, unpack
+
 # The slots of the pulse.
 BEATS, INDEX, PHASE = range(3)
 # Its phases. In all but the first the user's code runs, or data that it made is touched.
@@ -26,6 +28,7 @@ class Recipe:
     worker_init_fn: Callable[[int], None] | None
     batched: bool
     keys: Sequence[Any] | None = None  # what the sampler asks for, where that is not an index
+    copies_samples: bool = False  # the collate function would change those that the dataset stores
     guest: Any = None  # for a forked reader's task: something that cannot be pickled
 
 
@@ -96,4 +99,6 @@ class Desk:
 
     def collate(self, samples: Any) -> Any:
         with self.phase(COLLATING):
+            if self.recipe.copies_samples and isinstance(samples, list):
+                samples = [unpack(pack(sample)) for sample in samples]
             return self.recipe.collate_fn(samples if self.recipe.batched else samples[0])

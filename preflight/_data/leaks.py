@@ -111,7 +111,7 @@ def _content_fields(records: Records) -> list[str]:
         if (column := records.columns(name)[0]).digest is not None
     }
     arrays = [name for name, (category, size) in sizes.items() if category != "text" and size > 1]
-    texts = [name for name, (category, size) in sizes.items() if category == "text" and size >= 24]
+    texts = [name for name, (category, size) in sizes.items() if category == "text" and (size >= 24 or "*" in name)]
     return arrays or texts or [name for name, (category, _) in sizes.items() if category != "text" and len(sizes) > 3]
 
 

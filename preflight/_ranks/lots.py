@@ -15,10 +15,10 @@ from preflight._budget import Deadline
 from preflight._data.chunks import stream_from
 from preflight._data.desk import READING_MANY, Desk
 from preflight._data.digests import whole_digest
-from preflight._data.isolation import read_alike
 from preflight._data.plan import survey
 from preflight._data.pool import Patience, call
 from preflight._data.reader import Lost
+from preflight._data.rereading import read_alike
 from preflight._data.split import Split
 from preflight._journal import Journal
 from preflight._ranks.launch import pretend

@@ -12,7 +12,7 @@ from preflight._rules.rule import Rule, agree, sentence, share_of
 from preflight._words import field_name, listed
 
 if TYPE_CHECKING:
-    from preflight._data.isolation import Aliasing
+    from preflight._data.aliasing import Aliasing
     from preflight._data.leaks import Leak
     from preflight._data.ranges import OddRange
     from preflight._data.split import Split
@@ -21,7 +21,7 @@ SAMPLE_NONFINITE = Rule(
     "sample-nonfinite",
     "NaN or infinity in the data.",
     finds="the scan, and then a step on those samples. Where no step can be run it is a warning.",
-    spares="NaN targets that the step masks, and the infinities of an attention mask.",
+    spares="NaN that the step masks or your collate function fills, and the infinities of an attention mask.",
     remedy="find where they arise (a division by zero, a missing value), and fill, drop or mask them",
 )
 SAMPLE_RANGE = Rule(
@@ -33,7 +33,7 @@ SAMPLE_RANGE = Rule(
 )
 SAMPLE_ALIASING = Rule(
     "sample-aliasing",
-    "Samples share one buffer, or reading a sample changes the dataset.",
+    "Samples share one buffer, or reading or collating a sample changes the dataset.",
     finds="holding a sample while its batch is read, and reading it again with every generator in the same state.",
     spares="caches, counters, views that nothing writes to, and buffers that are reused only after a batch. "
     "A change that dies with its worker is `info`.",
@@ -128,13 +128,19 @@ def aliased(aliasing: Aliasing, split: Split) -> Finding:
     repeats = split.plan.order == "drawn" or getattr(split.loader.sampler, "replacement", False)
     lasts = not split.workers or split.loader.persistent_workers or aliasing.spreads or repeats
     effect = "none while each epoch has new workers; it begins with persistent_workers, or with num_workers: 0"
+    culprit = "The collate function" if aliasing.by_collation else "Reading a sample"
     if aliasing.failure:
         message = f"A sample can be read only once: the second read raises {sentence(aliasing.failure)}"
+        if aliasing.by_collation:
+            message = (
+                f"{culprit} changes {name} of the stored sample, and next time raises {sentence(aliasing.failure)}"
+            )
         severity, effect = ("error", "the second epoch fails") if lasts else ("info", effect)
     else:
-        message = f"Reading a sample changes {aliasing.stored_in} in place, so {name} differs at the next read."
+        message = f"{culprit} changes {aliasing.stored_in} in place, so {name} differs at the next read."
         severity, effect = ("warning", "the data drifts further with every epoch") if lasts else ("info", effect)
-    fix = f"copy the stored value (.copy(), .clone(), dict(...)) before changing it in {split.dataset_name}.__getitem__"
+    place = "the collate function" if aliasing.by_collation else f"{split.dataset_name}.__getitem__"
+    fix = f"copy the stored value (.copy(), .clone(), dict(...)) before changing it in {place}"
     return SAMPLE_ALIASING.finding(
         severity, message, fix, failure=aliasing.failure, field=aliasing.field, effect=effect
     )

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 
 import numpy as np
 
 from preflight._budget import Deadline
 from preflight._data import isolation
+from preflight._data.aliasing import find_aliasing, find_changes_by_collation
 from preflight._data.batches import Batches, Unclear
 from preflight._data.collation import find_clashes
+from preflight._data.fields import leaves, stored_values
 from preflight._data.pool import Pool
 from preflight._data.randomness import find_repetition
 from preflight._data.ranges import find_odd_ranges
@@ -41,11 +44,15 @@ class DataChecks:
             for check in ("sample-aliasing", "worker-rng", "worker-duplicates"):
                 split.journal.skip(check, "the dataset is read in this process only")
             return
-        if aliasing := isolation.find_aliasing(split, indices):
+        if aliasing := find_aliasing(split, indices):
             split.report(values.aliased(aliasing, split))
             if not aliasing.overwritten and isinstance(split.readers, Pool):
                 split.readers.close()
                 split.readers.single_use, self.reads_repeat = True, False
+        elif aliasing := find_changes_by_collation(split):
+            split.report(values.aliased(aliasing, split))
+            split.readers.close()
+            split.recipe.copies_samples = True
         if interference := isolation.find_interference(split, indices):
             split.report(workers.interfering(interference, split))
         if (name := isolation.find_other_data(split, indices)) is not None:
@@ -79,6 +86,12 @@ class DataChecks:
             if (odd.indices is None or len(odd.indices)) and not any(np.array_equal(odd.indices, o) for o in reported):  # type: ignore[arg-type]
                 reported.append(odd.indices)
                 self.split.report(values.odd_range(odd, self.split))
+
+    def check_nonfinite(self) -> None:
+        """For data that no step could be run on."""
+        for finding in values.untried_nonfinite(self.split):
+            if not self._collation_cleans(finding.samples or []):
+                self.split.report(finding)
 
     def screen(self, bounds: list[Bound], deadline: Deadline) -> dict[Bound, set[int]]:
         """Collate whatever the records cannot vouch for. Returns the samples that are outside each bound."""
@@ -138,6 +151,16 @@ class DataChecks:
         )
         return list(dict.fromkeys(index for pair in pairs for index in pair))[:_PROBED]
 
+    def _collation_cleans(self, indices: list[int]) -> bool:
+        """Whether the user's collate function fills or drops their NaNs. Only a kept sample is sure to have one."""
+        kept = [index for index in indices if index in self.split.records.kept][:4]
+        if self.split.has_default_collate or not kept or not self._hunt.base:
+            return False
+        with contextlib.suppress(Unclear):
+            batches = (self.batches.form([index, *self._hunt.base[1:]], 0).batch for index in kept)
+            return all(map(_is_finite, batches))
+        return False
+
     def _collate(self, indices: list[int], seed: int) -> Failure | None:
         formed = self.batches.form(indices, seed)
         if formed.stage == "read":
@@ -148,3 +171,9 @@ class DataChecks:
 
     def _report(self, fault: Fault) -> None:
         self.split.report(collation.collate_fault(fault, self.split), ("collate", id(fault)))
+
+
+def _is_finite(batch: object) -> bool:
+    """False too where it has a part that cannot be looked into, or no array at all."""
+    arrays = [stored_values(leaf) for _, leaf in leaves(batch) if not isinstance(leaf, str | bytes | int | None)]
+    return bool(arrays) and all(array is not None and np.isfinite(array).all() for array in arrays)

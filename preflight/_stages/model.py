@@ -12,7 +12,7 @@ from preflight._gpu.device import Device
 from preflight._gpu.weightless import is_weightless, weight_bytes
 from preflight._job import Job
 from preflight._journal import Activity, Journal
-from preflight._rules import resources, setup, training, values
+from preflight._rules import resources, setup, training
 from preflight._stages.data import DataChecks
 from preflight._stages.memory import estimate_memory, measure_memory
 from preflight._stages.output import check_checkpoint
@@ -81,8 +81,7 @@ def start_stepper(job: Job, device: Device, journal: Journal) -> Stepper | None:
 
 def check_without_model(data: DataChecks, budget: Deadline) -> None:
     data.screen([], budget.share(0.6, at_least=1))
-    for finding in values.untried_nonfinite(data.split):
-        data.split.report(finding)
+    data.check_nonfinite()
 
 
 def _open(checks: StepChecks, journal: Journal) -> bool:
