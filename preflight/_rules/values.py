@@ -120,7 +120,7 @@ def aliased(aliasing: Aliasing, split: Split) -> Finding:
         batched = split.plan.batch_size > 1
         return SAMPLE_ALIASING.finding(
             "warning" if batched else "info",
-            f"Reading one sample overwrites {name} of an earlier one: they share a buffer.",
+            f"Reading one sample overwrites {f'{name} of ' if aliasing.field else ''}an earlier one: they share a buffer.",
             f"return a new object, or a copy, for each sample of {split.dataset_name}",
             field=aliasing.field,
             effect="a batch holds a later sample's values in place of an earlier one's" if batched else None,
