@@ -117,10 +117,10 @@ def odd_range(odd: OddRange, split: Split) -> Finding:
 def aliased(aliasing: Aliasing, split: Split) -> Finding:
     name = field_name(aliasing.field or "")
     if aliasing.overwritten:
-        batched = split.plan.batch_size > 1
+        batched, part = split.plan.batch_size > 1, f"{name} of " if aliasing.field else ""
         return SAMPLE_ALIASING.finding(
             "warning" if batched else "info",
-            f"Reading one sample overwrites {f'{name} of ' if aliasing.field else ''}an earlier one: they share a buffer.",
+            f"Reading one sample overwrites {part}an earlier one: they share a buffer.",
             f"return a new object, or a copy, for each sample of {split.dataset_name}",
             field=aliasing.field,
             effect="a batch holds a later sample's values in place of an earlier one's" if batched else None,
