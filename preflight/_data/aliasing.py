@@ -18,7 +18,7 @@ from preflight._data.desk import Desk
 from preflight._data.digests import Digests, array_digest, digests
 from preflight._data.fields import as_array
 from preflight._data.objects import reachable
-from preflight._data.pool import call
+from preflight._data.pool import Readers, call
 from preflight._data.reader import Lost
 from preflight._data.rereading import difference, digests_of, read_alike, read_seeded
 from preflight._data.split import Split
@@ -46,22 +46,13 @@ def find_aliasing(split: Split, indices: list[int]) -> Aliasing | None:
             return call(readers, watch_stream, held)  # type: ignore[no-any-return]
         any_pair = plan.order == "shuffled" or plan.batch_size == 1
         aliasing: Aliasing | None = call(readers, read_twice, indices, any_pair)
-        if not aliasing and plan.batch_size > 1:
-            aliasing = call(readers, hold_through, _some_batches(split))
-        if aliasing and aliasing.stored_in and not split.is_read_here:
+        if aliasing is None:
+            return _in_batches(split, readers)
+        if aliasing.stored_in and not split.is_read_here:
             with split.pool() as after, split.pool() as alone:
                 second = call(after, read_alike, indices[:2]).get(indices[1])
                 aliasing.spreads = second != call(alone, read_alike, indices[1:2]).get(indices[1])
         return aliasing
-    return None
-
-
-def find_changes_by_collation(split: Split) -> Aliasing | None:
-    if split.is_stream or split.has_default_collate:
-        return None
-    with contextlib.suppress(Lost), contextlib.closing(split.fresh_readers()) as readers:
-        for batch in _some_batches(split)[:1]:
-            return call(readers, collate_twice, batch[:8])  # type: ignore[no-any-return]
     return None
 
 
@@ -138,9 +129,17 @@ def watch_stream(desk: Desk, count: int) -> Aliasing | None:
     return None if name is None else Aliasing(name, overwritten=True)
 
 
-def _some_batches(split: Split) -> list[list[int]]:
-    batches = itertools.islice(Batches(split).epoch(split.settings.seed, Deadline(1.0)), _MOST_BATCHES)
-    return [list(dict.fromkeys(batch))[:_MOST_HELD] for batch in batches if batch]
+def _in_batches(split: Split, readers: Readers) -> Aliasing | None:
+    """What shows only in a whole batch of training's: too few buffers, or a collate function that changes samples."""
+    drawn = itertools.islice(Batches(split).epoch(split.settings.seed, Deadline(1.0)), _MOST_BATCHES)
+    batches = [list(dict.fromkeys(batch))[:_MOST_HELD] for batch in drawn if batch]
+    aliasing: Aliasing | None = None
+    if split.plan.batch_size > 1:
+        with contextlib.suppress(Lost):
+            aliasing = call(readers, hold_through, batches)
+    if aliasing is None and batches and not split.has_default_collate:
+        aliasing = call(readers, collate_twice, batches[0][:8])
+    return aliasing
 
 
 def _hold(desk: Desk, indices: list[int]) -> tuple[Digests, Aliasing | None]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from preflight._data.desk import DESCRIBING, Desk
-from preflight._data.digests import Digests, digests
+from preflight._data.desk import Desk
+from preflight._data.digests import Digests
+from preflight._data.rereading import digests_of
 
 
 class Canary:
@@ -13,7 +14,7 @@ class Canary:
 
     def __init__(self, desk: Desk, sample: Any) -> None:
         self._desk, self._born, self._safe = desk, desk.memory["reads"], 1
-        self._watched: tuple[Any, Digests] | None = sample, digests(sample)
+        self._watched: tuple[Any, Digests] | None = sample, digests_of(desk, sample)
         self._has_changed = False
 
     def allows(self, wanted: int, most: int) -> int:
@@ -27,8 +28,7 @@ class Canary:
         return min(wanted, self._safe) if self._watched or self._has_changed else wanted
 
     def _differs(self, sample: Any, before: Digests) -> bool:
-        with self._desk.phase(DESCRIBING):
-            try:
-                return digests(sample) != before
-            except Exception:  # a lazy sample, whose file a later read has closed
-                return True
+        try:
+            return digests_of(self._desk, sample) != before
+        except Exception:  # a lazy sample, whose file a later read has closed
+            return True

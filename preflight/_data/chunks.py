@@ -27,7 +27,7 @@ from preflight._failure import Failure
 
 _GROUP_BYTES = 2**21  # about what a core's cache holds
 _MOST_IN_GROUP = 1024
-_LARGE_BYTES, _MOST_LARGE_IN_GROUP = 2**17, 1024
+_LARGE_BYTES = 2**17
 _MOST_KEPT_BYTES = 2**25
 _KEPT_FROM_STREAM = 512
 
@@ -220,14 +220,14 @@ class _Scanner:
         desk = self._desk
         if description.bytes > _LARGE_BYTES * len(samples) and "stream" not in desk.memory and not desk.reads_many:
             desk.memory["large_bytes"] = description.bytes // len(samples)
-            desk.memory["group_size"] = _MOST_LARGE_IN_GROUP
+            desk.memory["group_size"] = _MOST_IN_GROUP
             return
         desk.memory["large_bytes"] = 0
         quick = desk.memory["reads"] if time.monotonic() - self._started < 0.25 else len(samples) // 2
         fitting = desk.memory["fitting"] = min(_GROUP_BYTES * len(samples) // max(1, description.bytes), _MOST_IN_GROUP)
         desk.memory["group_size"] = max(1, min(fitting, 4 * quick))
         if "canary" not in desk.memory and fitting > 1:
-            with contextlib.suppress(Exception), desk.phase(DESCRIBING):
+            with contextlib.suppress(Exception):
                 desk.memory["canary"] = Canary(desk, samples[-1])
 
     def finish(self) -> Chunk:

@@ -35,10 +35,10 @@ class BatchSize:
     usual: float
     largest: float
     tensors: int
-    copied: int = 0  # the storages that it is a view of, which each worker shares once
+    copied: int  # the storages that it is a view of, which each worker shares once
 
 
-def batch_size_of(split: Split, measured: list[int], shared: list[int], tensors: int) -> BatchSize:
+def batch_size_of(split: Split, measured: list[int], shared: list[int], tensors: int, copied: int) -> BatchSize:
     """A collate function may pad to the largest sample, so that sets the worst case."""
     records = split.records
     mean = records.sample_bytes / max(1, records.described)
@@ -47,7 +47,7 @@ def batch_size_of(split: Split, measured: list[int], shared: list[int], tensors:
     # A view takes the memory of its storage, which may be far more than its own size, or far less.
     scale = float(np.mean(shared)) / max(1.0, float(np.mean(measured[: len(shared)]))) if shared else 1
     largest = max(worst * min(1, scale), scale * max([usual, *measured]))
-    return BatchSize(usual * scale, largest, tensors)
+    return BatchSize(usual * scale, largest, tensors, copied)
 
 
 def loader_needs(split: Split, batch: BatchSize, workers: int, prefetch: int) -> Iterator[Need]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from preflight._data.columns import INFINITY
 from preflight._report.finding import Finding
 from preflight._rules.rule import Rule, agree, sentence, share_of
 from preflight._words import field_name, listed
@@ -80,7 +81,7 @@ def untried_nonfinite(split: Split) -> Iterator[Finding]:
             continue
         samples = frozenset(column.indices[column.nonfinite > 0].tolist()) - split.excluded
         flags = set(np.unique(column.nonfinite).tolist()) - {0}
-        what = "infinity" if flags == {2} else "NaN or infinity" if 2 in flags else "NaN"
+        what = "infinity" if flags == {INFINITY} else "NaN or infinity" if INFINITY in flags else "NaN"
         if samples and samples not in reported:
             reported.add(samples)
             is_mask = what == "infinity" and len(samples) > scanned / 2

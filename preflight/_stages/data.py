@@ -9,7 +9,7 @@ import numpy as np
 
 from preflight._budget import Deadline
 from preflight._data import isolation
-from preflight._data.aliasing import find_aliasing, find_changes_by_collation
+from preflight._data.aliasing import find_aliasing
 from preflight._data.batches import Batches, Unclear
 from preflight._data.collation import find_clashes
 from preflight._data.fields import leaves, stored_values
@@ -46,13 +46,12 @@ class DataChecks:
             return
         if aliasing := find_aliasing(split, indices):
             split.report(values.aliased(aliasing, split))
-            if not aliasing.overwritten and isinstance(split.readers, Pool):
+            if aliasing.by_collation:
+                split.readers.close()
+                split.recipe.copies_samples = True
+            elif not aliasing.overwritten and isinstance(split.readers, Pool):
                 split.readers.close()
                 split.readers.single_use, self.reads_repeat = True, False
-        elif aliasing := find_changes_by_collation(split):
-            split.report(values.aliased(aliasing, split))
-            split.readers.close()
-            split.recipe.copies_samples = True
         if interference := isolation.find_interference(split, indices):
             split.report(workers.interfering(interference, split))
         if (name := isolation.find_other_data(split, indices)) is not None:

@@ -12,7 +12,6 @@ import numpy as np
 
 from preflight._budget import Deadline
 from preflight._data.batches import Batches, Unclear
-from preflight._data.fields import tensor_bytes, tensors
 from preflight._data.growth import growth_of
 from preflight._data.needs import growth_needs, loader_needs
 from preflight._data.pool import call
@@ -109,10 +108,10 @@ def _typical_batch(split: Split) -> Any:
 
 
 def _as_if_iterated(split: Split) -> Iteration:
+    iteration = Iteration()
     with contextlib.suppress(Unclear):
-        sizes = [tensor_bytes(tensor) for _, tensor in tensors(_typical_batch(split))]
-        return Iteration(batch_bytes=[sum(sizes)], tensor_count=len(sizes))
-    return Iteration()
+        iteration.weigh(_typical_batch(split))
+    return iteration
 
 
 def _time_transfer(split: Split, device: Device) -> None:

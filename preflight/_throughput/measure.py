@@ -7,7 +7,7 @@ import itertools
 import multiprocessing.forkserver
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -48,9 +48,13 @@ class Iteration:
     work_s: float = 0.0  # reading and collating one batch, where that has been timed
     disk_bytes: int | None = None  # what the reads fetched from storage, as opposed to the cache
 
+    def weigh(self, batch: Any) -> None:
+        sizes = [tensor_bytes(tensor) for _, tensor in tensors(batch)]
+        self.batch_bytes.append(sum(sizes))
+        self.tensor_count = max(self.tensor_count, len(sizes))
+
     def batch_size_in(self, split: Split) -> BatchSize:
-        batch = batch_size_of(split, self.batch_bytes, self.shared_bytes, self.tensor_count)
-        return replace(batch, copied=self.copied_bytes)
+        return batch_size_of(split, self.batch_bytes, self.shared_bytes, self.tensor_count, self.copied_bytes)
 
     @property
     def waits(self) -> np.ndarray:
@@ -111,9 +115,7 @@ def iterate_loader(
             result.arrivals.append(time.perf_counter() - started)
             desk.beat(READING_MANY)
             if len(result.batch_bytes) < 16:
-                sizes = [tensor_bytes(tensor) for _, tensor in tensors(batch)]
-                result.batch_bytes.append(sum(sizes))
-                result.tensor_count = max(result.tensor_count, len(sizes))
+                result.weigh(batch)
             result.shared_bytes += sharing.look_at(tensor for _, tensor in tensors(batch)) or []
             if meter is None:
                 meter, deadline, last_call = _WorkerMeter(), Deadline(seconds), Deadline(4 * seconds)

@@ -36,10 +36,10 @@ class SharingMeter:
         if len(self._batches) <= self._workers:
             return None
         # A storage of the dataset's own is shared once, and not with each batch.
-        lasting = self._lasting = {storage.nbytes() for storage in self._first if storage.data_ptr() in batch}
+        self._lasting = {storage.nbytes() for storage in self._first if storage.data_ptr() in batch}
         self._first = []
         return [
-            sum(min(whole, seen) if whole in lasting else whole for whole, seen in each.values())
+            sum(min(whole, seen) if whole in self._lasting else whole for whole, seen in each.values())
             for each in self._batches
         ]
 
