@@ -201,3 +201,44 @@ def test_structures_that_there_was_no_time_for_are_reported(monkeypatch):
     monkeypatch.setattr(data_stage, "find_clashes", lambda batches, _: find(batches, Deadline(0)))
     report = check_data(Samples(with_optional_keys, 2000))
     assert not report.ok and "has 201 forms" in skipped(report)["sample-structure"]
+
+
+def video(index, odd=None):
+    frames = [{"pixels": frame, "name": f"frame {index}"} for frame in features(index, 24, 4, 4)]
+    if odd:
+        frames[1 + index % 23] = odd(frames[0])
+    return {"frames": frames, "label": index % 3}
+
+
+@pytest.mark.parametrize(
+    ("odd", "code", "field"),
+    [
+        (lambda frame: frame | {"pixels": torch.rand(4, 5)}, "sample-shape", "frames.*.pixels"),
+        (lambda frame: frame | {"pixels": None}, "sample-structure", "frames.*.pixels"),
+        (lambda frame: frame | {"pixels": "missing"}, "sample-dtype", "frames.*.pixels"),
+        (lambda frame: {"name": "no pixels"}, "sample-structure", "frames.*"),
+    ],
+)
+def test_an_odd_item_late_in_a_long_list_is_named(odd, code, field):
+    findings = loud(check_data(rarely(lambda i: video(i, odd), video)))
+    assert {(finding.code, finding.field) for finding in findings} == {(code, field)}
+    assert sorted({index for finding in findings for index in finding.samples}) == RARE
+    assert any(f"in sample {index}, frames.{1 + index % 23}" in findings[0].message for index in RARE)
+
+
+def test_the_items_of_a_long_list_may_differ_where_every_sample_agrees():
+    def crops(index):
+        return [features(index, 8, 8)] * 2 + [features(index, 4, 4)] * 18
+
+    assert_clean(check_data(Samples(crops)))
+
+
+@pytest.mark.parametrize("batch_size", [2, 16])
+def test_no_item_is_blamed_for_a_shape_that_varies_in_good_samples_too(batch_size):
+    def collate(samples):
+        assert not any(index in RARE for index, _ in samples)
+        return len(samples)
+
+    dataset = Samples(lambda i: (i, [torch.ones(1)] + [torch.ones(1 + i)] * 20))
+    finding = only(check_data(dataset, collate_fn=collate, batch_size=batch_size), "collate-error")
+    assert (finding.samples, finding.field) == (RARE, None)

@@ -20,7 +20,7 @@ from preflight._data.extremes import extremes
 from preflight._data.fields import MOST_DEPTH, as_array, children, is_image, join, stored_values, stride_oddity
 from preflight._data.reduce import Reduced
 
-_MOST_POSITIONS = 16  # the items of a longer sequence share the field `*`
+MOST_POSITIONS = 16  # the items of a longer sequence share the field `*`
 _SMALL = 4096  # elements; smaller arrays are copied together and reduced at once
 _Values = Sequence[Any]
 
@@ -67,7 +67,7 @@ class Description:
 
     def _sequences(self, values: _Values, indices: np.ndarray, field: str, depth: int) -> None:
         name = type(values[0]).__name__
-        if isinstance(values[0], list) or len(values[0]) > _MOST_POSITIONS:
+        if isinstance(values[0], list) or len(values[0]) > MOST_POSITIONS:
             arrays = list(map(_numbers_in, values))
             numeric = np.array([array is not None for array in arrays])
             found = list(itertools.compress(arrays, numeric))
@@ -79,7 +79,7 @@ class Description:
         lengths = np.fromiter(map(len, values), np.int32, len(values))
         whole = self._note(field, Kind("container", name, ndim=1), indices, lengths[:, None])
         whole.nonfinite = np.zeros(len(values), np.uint8)
-        if (is_long := lengths > _MOST_POSITIONS).any():
+        if (is_long := lengths > MOST_POSITIONS).any():
             long = list(itertools.compress(values, is_long))
             whole.nonfinite[is_long] = self._items(long, indices[is_long], join(field, "*"), depth + 1)
             values, indices = list(itertools.compress(values, ~is_long)), indices[~is_long]

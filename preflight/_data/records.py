@@ -55,6 +55,11 @@ class Records:
     def scanned(self) -> int:
         return self.described + len(self.failed)
 
+    @property
+    def has_long_lists(self) -> bool:
+        """Of their items, only the first's kind and shape are recorded."""
+        return any("*" in name for name in self._pieces)
+
     def add_columns(self, columns: Columns) -> None:
         admitted = {key: column for key, column in columns.items() if self._admits(key)}
         for (name, kind), column in (

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from preflight._data.columns import Column
+from preflight._data.columns import Column, Kind, Shape
 from preflight._data.records import Records
 
 
@@ -44,6 +44,12 @@ def traits_of(culprit: int, good: list[int], records: Records) -> Iterator[Trait
     return (trait for _, trait in sorted(found, key=lambda ranked: ranked[0]))
 
 
+def aspect_between(kind: Kind, shape: Shape, usual: Kind, usual_shape: Shape) -> str:
+    if {"container", "none"} & {kind.category, usual.category}:
+        return "structure"
+    return "shape" if shape != usual_shape and kind.dtype == usual.dtype else "dtype"
+
+
 def _differences(
     name: str, column: Column, row: int, good: np.ndarray, records: Records
 ) -> Iterator[tuple[int, Trait | Scale]]:
@@ -58,15 +64,7 @@ def _differences(
             usual_shape = tuple(usual.dims[0].tolist())
             like = "the likes of " * usual.shape_varies
             words = f"is {kind.label(shape)} where the others have {like}{usual.kind.label(usual_shape)}"
-            nested = {"container", "none"} & {kind.category, usual.kind.category}
-            aspect = (
-                "structure"
-                if nested
-                else "shape"
-                if shape != usual_shape and kind.dtype == usual.kind.dtype
-                else "dtype"
-            )
-            yield 0, Trait(name, aspect, words, column.indices)
+            yield 0, Trait(name, aspect_between(kind, shape, usual.kind, usual_shape), words, column.indices)
         return
     if column.nonfinite is not None and (
         flags := column.nonfinite[row] & ~np.bitwise_or.reduce(column.nonfinite[good])

@@ -21,11 +21,13 @@ from preflight._data.split import Split
 from preflight._failure import Failure
 from preflight._rules import collation, setup, values, workers
 from preflight._search.hunt import Fault, Hunt
+from preflight._search.items import odd_item
 from preflight._search.screen import Bound, screen
 from preflight._search.witnesses import witnesses
 from preflight._stages.reading import unpicklable_part
 
 _PROBED = 24
+_MOST_LOOKED_INTO = 4  # a fault is reported anew with each sample that joins it
 
 
 class DataChecks:
@@ -95,7 +97,7 @@ class DataChecks:
     def screen(self, bounds: list[Bound], deadline: Deadline) -> dict[Bound, set[int]]:
         """Collate whatever the records cannot vouch for. Returns the samples that are outside each bound."""
         split, outside, count = self.split, dict[Bound, set[int]](), 0
-        unseen_parts = not split.records.has_every_field or any("*" in name for name in split.records.fields())
+        unseen_parts = not split.records.has_every_field or split.records.has_long_lists
         everything = (not split.has_default_collate or unseen_parts) and not self._collation_is_explained
         for screened in screen(self.batches, bounds, everything, deadline) if everything or bounds else ():
             count += screened.count
@@ -169,6 +171,8 @@ class DataChecks:
         return formed.failure
 
     def _report(self, fault: Fault) -> None:
+        if fault.scope == "samples" and not fault.trait and len(fault.samples) <= _MOST_LOOKED_INTO:
+            fault.trait = odd_item(fault, self.batches)
         self.split.report(collation.collate_fault(fault, self.split), ("collate", id(fault)))
 
 
