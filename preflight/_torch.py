@@ -86,9 +86,24 @@ def written_arguments(operation: Any) -> list[str]:
     return [a.name for a in operation._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
 
 
+_asked_of_worker: set[str] = set()
+
+
+class _WatchedWorkerInfo(worker.WorkerInfo):
+    def __getattribute__(self, name: str) -> Any:
+        _asked_of_worker.add(name)
+        return super().__getattribute__(name)
+
+
+def asked_of_worker() -> set[str]:
+    """The attributes of `get_worker_info()` that have been read since `become_worker`."""
+    return set(_asked_of_worker)
+
+
 def become_worker(number: int, count: int, seed: int, dataset: Any) -> None:
     """Make `get_worker_info()` answer in this process as it does in a DataLoader's worker."""
-    worker._worker_info = worker.WorkerInfo(id=number, num_workers=count, seed=seed, dataset=dataset)
+    worker._worker_info = _WatchedWorkerInfo(id=number, num_workers=count, seed=seed, dataset=dataset)
+    _asked_of_worker.clear()
 
 
 def take_persistent_workers(loader: DataLoader) -> object:

@@ -4,8 +4,8 @@ import resource
 import numpy as np
 import pytest
 import torch
-from support import Samples, Stream, assert_clean, check_data, features, loud, only, row
-from torch.utils.data import TensorDataset, get_worker_info
+from support import Samples, Stream, assert_clean, check_data, check_model, features, loader, loud, only, row
+from torch.utils.data import IterableDataset, TensorDataset, get_worker_info
 
 from preflight._data import host
 
@@ -35,6 +35,60 @@ def test_a_stream_that_divides_itself():
         return map(row, range(info.id, 100, info.num_workers) if info else range(100))
 
     assert_clean(check_data(Stream(own_part)))
+
+
+class Ranged(IterableDataset):
+    """`halve` gives each of two workers its part. It never asks how many there are."""
+
+    def __init__(self, make):
+        self.make, self.indices = make, range(200)
+
+    def __iter__(self):
+        return map(self.make, self.indices)
+
+
+def halve(number):
+    get_worker_info().dataset.indices = range(100 * number, 100 * number + 100)
+
+
+def alternate(number):
+    get_worker_info().dataset.indices = range(number, 200, 2)
+
+
+def file_for_each_worker(make):
+    return Stream(lambda: map(make, [range(100), range(100, 200)][get_worker_info().id]))
+
+
+DIVIDED = {
+    "halves": lambda make: check_data(Ranged(make), worker_init_fn=halve),
+    "alternate": lambda make: check_data(Ranged(make), worker_init_fn=alternate),
+    "only in workers": lambda make: check_data(file_for_each_worker(make)),
+}
+
+
+@pytest.mark.parametrize("check", DIVIDED.values(), ids=DIVIDED)
+def test_a_stream_divided_by_a_fixed_count_is_read_whole(check):
+    assert_clean(report := check(row))
+    assert report.complete and report.to_dict()["coverage"]["train"]["total"] == 200
+
+
+@pytest.mark.parametrize("check", DIVIDED.values(), ids=DIVIDED)
+@pytest.mark.parametrize(
+    ("odd", "code"), [(lambda i: (features(i, 9), 0), "sample-shape"), (lambda _: 1 / 0, "sample-error")]
+)
+def test_a_fault_in_the_second_workers_part(check, odd, code):
+    assert only(check(lambda i: odd(i) if i == 151 else row(i)), code).samples == [151]
+
+
+def test_the_second_workers_part_goes_through_the_step():
+    stream = file_for_each_worker(lambda i: (features(i), 3 if i == 151 else 0))
+    finding = only(check_model(data=loader(stream)), "index-range")
+    assert finding.samples == [151] and "sample 51 of worker 1" in finding.message
+
+
+def test_workers_that_differ_only_in_their_augmentation_are_read_once():
+    stream = Stream(lambda: (features(i) + np.random.rand() for i in range(100)))
+    assert check_data(stream, worker_init_fn=np.random.seed).to_dict()["coverage"]["train"]["total"] == 100
 
 
 class Noisy(Samples):

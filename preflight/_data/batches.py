@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
@@ -167,16 +168,18 @@ class Batches:
     def _replay(
         self, wanted: set[int] | None, stop: int | None, count: int, deadline: Deadline
     ) -> Iterator[dict[int, bytes]]:
-        # Its own reader, seeded as the scan's was, so that the positions are the same where they can be.
-        with contextlib.closing(self.split.fresh_readers()) as readers, contextlib.suppress(Lost):
-            position = 0
-            while (stop is None or position < stop) and not deadline.passed:
-                asked = count if stop is None else min(count, stop - position)
-                taken, found = call(readers, stream_samples, position, asked, wanted)
-                yield found
-                if taken < asked:
-                    return
-                position += taken
+        # Its own readers, seeded as the scan's were, so that the positions are the same where they can be.
+        starts = self.split.part_starts
+        for number, (position, end) in enumerate(zip(starts, [*starts[1:], math.inf], strict=True)):
+            end = min(end, math.inf if stop is None else stop)
+            with contextlib.closing(self.split.part_readers(number)) as readers, contextlib.suppress(Lost):
+                while position < end and not deadline.passed:
+                    asked = int(min(count, end - position))
+                    taken, found = call(readers, stream_samples, position, asked, wanted)
+                    yield found
+                    if taken < asked:
+                        break
+                    position += taken
 
 
 def as_formed(result: Formed | Lost) -> Formed:

@@ -80,9 +80,9 @@ def scan_stream(desk: Desk, start: int, count: int, options: ChunkOptions) -> Ch
 
 
 def stream_from(desk: Desk, position: int, count: int) -> Iterator[Any]:
-    """The stream's next samples. Position 0 starts a new pass."""
+    """The stream's next samples. Position 0 starts a new pass, as does any in a reader that has none open."""
     with desk.phase(READING, position):
-        if position == 0:
+        if position == 0 or "stream" not in desk.memory:
             desk.memory["stream"] = iter(desk.recipe.dataset)
         for sample in itertools.islice(desk.memory["stream"], count):
             position += 1

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from preflight._budget import Deadline
@@ -14,7 +16,7 @@ from preflight._data.chunks import Chunk, ChunkOptions, scan_indices, scan_strea
 from preflight._data.desk import STARTING
 from preflight._data.growth import Usage
 from preflight._data.order import SpreadOrder
-from preflight._data.pool import Arguments, Stalled
+from preflight._data.pool import Arguments, Readers, Stalled
 from preflight._data.reader import Lost
 from preflight._data.records import Records
 from preflight._data.split import Split
@@ -45,12 +47,31 @@ class Scan:
 
     def carry_out(self) -> None:
         self.split.records = Records(host.available_memory() // 16 if self.split.settings.full else 0)
+        with self._reading() as options:
+            if self.split.is_stream:
+                self._scan_stream(options, self.split.readers)
+            else:
+                self._scan_indices(options)
+
+    def add_other_workers(self) -> None:
+        """Go on from the end of the first worker's stream through those of the others."""
+        split = self.split
+        with self._reading() as options:
+            for number in range(1, split.workers):
+                if (start := split.plan.length) is None:
+                    break
+                split.part_starts.append(start)
+                split.plan.length, self.finished = None, False
+                with contextlib.closing(split.part_readers(number)) as readers:
+                    self._scan_stream(options, readers, start)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[ChunkOptions]:
         started = time.monotonic()
-        options = ChunkOptions(started + self.deadline.left, self.digests, self.split.plan.batch_size)
         try:
-            (self._scan_stream if self.split.is_stream else self._scan_indices)(options)
+            yield ChunkOptions(started + self.deadline.left, self.digests, self.split.plan.batch_size)
         finally:
-            self.seconds = time.monotonic() - started
+            self.seconds += time.monotonic() - started
             self.split.journal.cover(self.split.name, scanned=self.split.records.scanned, total=self.split.plan.length)
 
     def _scan_indices(self, options: ChunkOptions) -> None:
@@ -101,13 +122,13 @@ class Scan:
                 retry(indices, dataclasses.replace(options, singly=True))
         self.finished = not again and not order.take(1) and not self.start_failure
 
-    def _scan_stream(self, options: ChunkOptions) -> None:
-        split, position = self.split, 0
+    def _scan_stream(self, options: ChunkOptions, readers: Readers, position: int = 0) -> None:
+        split = self.split
 
         def supply() -> Arguments | None:
             return None if self.finished or self._is_over() else (position, self._chunk_size, options)
 
-        for _, result in split.readers.run(scan_stream, supply):
+        for _, result in readers.run(scan_stream, supply):
             if not isinstance(result, Lost):
                 position += result.taken
                 self.finished = result.ended or result.spent

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import dataclasses
 import functools
@@ -43,10 +44,14 @@ class Split:
         checks = settings.checks
         extra_s = max(checks.hang_s / 2, min(20.0, checks.budget_s / 2 - checks.hang_s))
         self.patience = Patience(checks.hang_s, checks.hang_s + extra_s)
+        # With one seed, two splits that draw their samples at random would seem to leak.
+        self._seed = settings.seed + (1 if name == "train" else 100_003)
         self.plan = Plan()
         self.records = Records()
         self.excluded: set[int] = set()  # samples with a fault, which the later stages leave out
         self.has_error = False
+        self.streams_as_worker = True  # False where only the main process gets the whole stream
+        self.part_starts = [0]  # where no process does, the position of each worker's first sample
         self.readers: Readers = self.pool()
 
     def __enter__(self) -> Split:
@@ -81,6 +86,12 @@ class Split:
     def fresh_readers(self) -> Readers:
         """One reader that has read nothing yet, where the dataset allows that."""
         return self.here() if self.is_read_here else self.pool()
+
+    def part_readers(self, number: int) -> Readers:
+        """A fresh reader for the stream's samples from `part_starts[number]` on."""
+        if number == 0:
+            return self.fresh_readers()
+        return self.pool(worker=(number, self.workers), seed=self._seed + number)
 
     def use(self, readers: Readers) -> None:
         self.readers.close()
@@ -129,6 +140,10 @@ class Split:
         return f"the first batch that holds one comes at {when}{of}"
 
     def _with_files(self, finding: Finding) -> Finding:
+        if finding.samples and (part := bisect.bisect(self.part_starts, finding.samples[0]) - 1) > 0:
+            first = finding.samples[0]
+            place = f"Position {first:,} is sample {first - self.part_starts[part]:,} of worker {part}."
+            return dataclasses.replace(finding, message=f"{finding.message} {place}")
         if not finding.samples or self.is_stream:
             return finding
         files = dict(finding.files or {})
@@ -140,10 +155,8 @@ class Split:
 
     def _start_reader(self, changes: dict[str, Any], number: int, guest: Any = None) -> Reader:
         count = 1 if self.is_stream else self.workers
-        worker = (number % count, count) if self.workers else None
-        # With one seed, two splits that draw their samples at random would seem to leak.
-        seed = self.settings.seed + (1 if self.name == "train" else 100_003) + (0 if self.is_stream else number)
-        role = Role(self.method, worker, seed)
+        worker = (number % count, count) if self.workers and self.streams_as_worker else None
+        role = Role(self.method, worker, self._seed + (0 if self.is_stream else number))
         return Reader(dataclasses.replace(self.recipe, guest=guest), self.loader, dataclasses.replace(role, **changes))
 
 

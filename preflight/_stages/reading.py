@@ -7,7 +7,7 @@ import functools
 import socket
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from preflight._budget import Deadline
@@ -16,6 +16,7 @@ from preflight._data.chunks import stream_from
 from preflight._data.confirm import cause_of
 from preflight._data.descriptors import read_offsets, restore_offsets
 from preflight._data.desk import Desk
+from preflight._data.division import goes_further_in_one_process, was_read_in_part
 from preflight._data.objects import private_generators, reachable
 from preflight._data.pickling import find_unpicklable
 from preflight._data.plan import Plan, survey
@@ -87,6 +88,8 @@ def scan(split: Split, job: Job, device: Device, deadline: Deadline, shared: boo
                 split.use(split.here() if cause == "process" else split.pool())
                 done, causes = scan_once(deadline.share(1, at_least=2)), {}
                 break
+        if done.finished and was_read_in_part(split):
+            done = _scan_rest_of_stream(done, scan_once)
     except KeyboardInterrupt:
         for key, fault in split.records.faults.items():
             split.report(reading.unreadable(fault, split), ("read", key), name_files=False)
@@ -125,6 +128,17 @@ def _scan_once(split: Split, deadline: Deadline, digests: bool, share: tuple[int
         split.method = "fork"  # so that the samples can still be checked
         split.use(split.pool(split.reader_count()))
         (done := Scan(split, deadline, digests, share)).carry_out()
+    return done
+
+
+def _scan_rest_of_stream(done: Scan, scan_once: Callable[[Deadline], Scan]) -> Scan:
+    split, deadline = done.split, done.deadline
+    # A pass in one process gives the positions that `preflight show` takes, but must begin anew.
+    if deadline.left > 4 * done.read_s and goes_further_in_one_process(split, deadline):
+        split.streams_as_worker, split.plan.length = False, None
+        split.use(split.pool())
+        return scan_once(deadline)
+    done.add_other_workers()
     return done
 
 
