@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from preflight._budget import Deadline
 from preflight._config.build import Builder, enter_folder
 from preflight._config.schema import Config
 from preflight._data.chunks import stream_from
@@ -21,7 +22,6 @@ from preflight._data.desk import DESCRIBING, OURS, Desk
 from preflight._data.fields import as_array, leaves
 from preflight._data.files import listed_files
 from preflight._data.order import SpreadOrder
-from preflight._data.plan import survey
 from preflight._data.pool import Patience, call
 from preflight._data.reader import Lost
 from preflight._data.split import Split
@@ -36,6 +36,7 @@ from preflight._report import terminal
 from preflight._report.files import write_whole
 from preflight._report.ledger import Ledger
 from preflight._seeds import seed_globals
+from preflight._stages import reading
 from preflight._words import printable, shortened
 
 _COMPARED = 15
@@ -46,14 +47,18 @@ def show_sample(config: Config, name: str, index: int, image: Path | None) -> bo
     """Returns whether it could be read."""
     if (split := _built(config, name)) is None:
         return False
-    length = split.plan.length
-    index += length if index < 0 and length else 0
-    if index < 0 or length is not None and index >= length:
+    length, ids, keys = split.plan.length, split.plan.ids, split.plan.keys
+    index += length if index < 0 and length and ids is None else 0
+    if ids is not None and index not in ids:
+        raise ConfigError(f"there is no sample {index:,}: the sampler asks for ids from {ids[0]:,} to {ids[-1]:,}")
+    if ids is None and (index < 0 or length is not None and index >= length):
         raise ConfigError(f"there is no sample {index:,}" + (f": {name} has {length:,}" if length else ""))
     typical = _typical(split, index)
-    _say(f"{name} sample {index:,}" + (f" of {length:,}" if length else ""))
+    _say(f"{name} sample {index:,}" + (f" of {length:,}" if length and ids is None else ""))
+    if keys:
+        _say(f"key   {shortened(repr(keys[index]), 200)}")
     with contextlib.suppress(Exception):
-        for path in listed_files(split.loader.dataset, index):
+        for path in listed_files(split.loader.dataset, index) if ids is None and not keys else ():
             _say(f"file  {path}")
     steps: list[list[str]] = []
     try:
@@ -119,14 +124,13 @@ def _built(config: Config, name: str) -> Split | None:
         terminal.show(ledger.report())
         return None
     split = Split(name, loader, config.settings, journal)
-    split.plan = call(split.here(), survey, 1.0)
-    split.recipe.keys = split.plan.keys
+    reading.plan(split, Deadline())
     return split
 
 
 def _typical(split: Split, index: int) -> tuple[int, Fields] | None:
     """The others are read in a process that can be lost, since they may be worse than the one that was asked for."""
-    others = range(_COMPARED) if split.is_stream else SpreadOrder(split.plan.length or 0, 0).take(_COMPARED)
+    others = range(_COMPARED) if split.is_stream else SpreadOrder(split.plan.indices, 0).take(_COMPARED)
     found: dict[int, Fields] = {}
     with split.helper(Patience(5.0, 10.0)) as helper, _silenced(), contextlib.suppress(Lost):
         for other in (other for other in others if other != index or split.is_stream):

@@ -77,6 +77,19 @@ def test_show_refuses_an_index_past_the_end(tiles):
     assert done.returncode == 2 and "has 30" in done.stderr
 
 
+@pytest.mark.parametrize(("key", "index"), [("1000 + 7 * i", 1063), ("f'id{i:02}'", 9)])
+def test_show_takes_the_index_that_a_report_gives_a_keyed_sample(tmp_path, key, index):
+    pipeline = f"""
+        import torch
+        ROWS = {{{key}: torch.zeros(5 if i == 9 else 4) for i in range(30)}}
+        def loader():
+            return torch.utils.data.DataLoader(ROWS, 4, sampler=torch.utils.data.SubsetRandomSampler(list(ROWS)))
+    """
+    config = write(tmp_path, pipeline_py=pipeline, job_yaml="loader: {_target_: pipeline.py:loader}")
+    assert run_json(config)[1]["findings"][0]["samples"] == [index]
+    assert "differs" in cli("show", config, index).stdout
+
+
 def test_init_writes_a_config_that_runs_without_running_the_script(tmp_path):
     write(tmp_path, train_py=SCRIPT)
     assert cli("init", "train.py", cwd=tmp_path).returncode == 0

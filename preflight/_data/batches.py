@@ -141,7 +141,7 @@ class Batches:
                 self._passing = passing
                 yield [index for index in passing if index not in split.excluded]
         elif plan.order == "shuffled":
-            order, pending = SpreadOrder(plan.length or 0, seed + 1), []
+            order, pending = SpreadOrder(plan.indices, seed + 1), []
             while (indices := order.take(4096)) and not deadline.passed:
                 shuffled = np.random.default_rng(seed).permutation(indices)
                 pending += shuffled[plan.reaches(shuffled)].tolist()
@@ -158,7 +158,7 @@ class Batches:
         if plan.order == "drawn":
             yield from itertools.islice(plan.drawn_batches(), plan.batch_count)
             return
-        order = SpreadOrder(plan.batch_count or 0, seed)
+        order = SpreadOrder(range(plan.batch_count or 0), seed)
         while numbers := order.take(256):
             yield from (plan.batch_of(number * plan.batch_size) or [] for number in numbers)
 

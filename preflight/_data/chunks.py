@@ -195,7 +195,7 @@ class _Scanner:
         if not samples:
             return
         desk, description = self._desk, Description(self._options.digests)
-        where = np.array(indices, np.uint32 if max(indices) < 2**32 else np.int64)
+        where = np.array(indices, np.uint32 if min(indices) >= 0 and max(indices) < 2**32 else np.int64)
         try:
             with desk.phase(DESCRIBING, indices[0] if len(indices) == 1 else -1):
                 description.add(samples, where)

@@ -36,7 +36,7 @@ def find_leak(train: Split, val: Split, deadline: Deadline) -> Leak | None:
 
 
 def _reached(split: Split) -> list[int]:
-    indices = np.arange(min(split.plan.length or 0, _MOST_LISTED))
+    indices = np.asarray(split.plan.indices[:_MOST_LISTED], np.int64)
     return indices[split.plan.reaches(indices)].tolist()  # type: ignore[no-any-return]
 
 

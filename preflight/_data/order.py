@@ -15,8 +15,9 @@ class SpreadOrder:
     and may be slow to read in any other. With `share`, it gives one rank's part of the indices.
     """
 
-    def __init__(self, length: int, seed: int, run: int = 1, share: tuple[int, int] = (0, 1)) -> None:
-        self.run = run
+    def __init__(self, indices: range | np.ndarray, seed: int, run: int = 1, share: tuple[int, int] = (0, 1)) -> None:
+        self.run, length = run, len(indices)
+        self._ids = None if isinstance(indices, range) else indices
         self._rank, self._ranks = share
         self._ends = (sorted({0, length - 1}) if length else [])[self._rank :: self._ranks]
         self._inner = max(0, length - 2)
@@ -39,4 +40,4 @@ class SpreadOrder:
             inner = (runs * self._stride + self._start) % self._runs * self.run + offsets
             indices += (inner[inner < self._inner] + 1).tolist()
             self._taken = stop
-        return indices
+        return indices if self._ids is None else self._ids[indices].tolist()

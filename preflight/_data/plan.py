@@ -33,9 +33,15 @@ class Plan:
     flat: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # a few epochs' indices, end to end
     sizes: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # and the sizes of their batches
     reachable: np.ndarray | range | None = None  # None unless it is certain that training reads no others
+    asked: np.ndarray | range = range(0)  # every index that the sampler is known to give
     past_end: list[int] = field(default_factory=list)
+    ids: np.ndarray | None = None  # the dataset's indices, ascending, where they are not those below its length
     keys: list[Any] | None = None
     failure: Failure | None = None
+
+    @property
+    def indices(self) -> np.ndarray | range:
+        return range(self.length or 0) if self.ids is None else self.ids
 
     def reaches(self, indices: np.ndarray) -> np.ndarray:
         if self.reachable is None:
@@ -87,16 +93,18 @@ def _plan_stock(plan: Plan, loader: data.DataLoader) -> bool:
     kind = type(sampler)
     if kind in (data.SequentialSampler, data.RandomSampler):
         span = len(sampler.data_source)
-        plan.reachable = range(span) if span < plan.length else None
+        plan.asked, plan.reachable = range(span), range(span) if span < plan.length else None
         beyond = np.arange(plan.length, min(span, plan.length + 100_000))
     elif kind is data.DistributedSampler:  # the other ranks read the rest
-        beyond = np.arange(plan.length, min(len(sampler.dataset), plan.length + 100_000))
+        plan.asked = range(len(sampler.dataset))
+        beyond = np.arange(plan.length, min(len(plan.asked), plan.length + 100_000))
     elif kind in (data.WeightedRandomSampler, data.SubsetRandomSampler):
         weighted = kind is data.WeightedRandomSampler
         possible = np.flatnonzero(sampler.weights.numpy()) if weighted else np.unique(np.asarray(sampler.indices))
-        if possible.dtype.kind not in "iu" or possible.min(initial=0) < 0:
+        if possible.dtype.kind not in "iu" or possible.min(initial=0) < 0 or possible.max(initial=0) >= 2**63:
             return False
-        plan.reachable, beyond = possible, possible[possible >= plan.length]
+        plan.asked = plan.reachable = possible.astype(np.int64)
+        beyond = possible[possible >= plan.length]
     else:
         return False
     count, size = len(sampler), 1 if batcher is None else batcher.batch_size
@@ -129,22 +137,35 @@ def _plan_by_drawing(plan: Plan, desk: Desk, loader: data.DataLoader, deadline: 
         return
     try:
         flat = np.array([operator.index(key) for key in itertools.chain.from_iterable(batches)], np.int64)
-    except TypeError:
-        flat = None
-    if flat is None or plan.length is None:
-        # The dataset is asked for names, tuples or lists, so a sample is known by its place in the first epoch.
+    except (TypeError, OverflowError):
         batches = [batch for batch in epochs[0] if batch]
-        plan.keys = list(itertools.chain.from_iterable(batches))
-        plan.length, flat = len(plan.keys), np.arange(len(plan.keys))
-    flat = np.where((flat < 0) & (flat >= -plan.length), flat + plan.length, flat)
+        plan.keys, flat = _numbered(list(itertools.chain.from_iterable(batches)), epochs)
+        plan.length = len(plan.keys)
+    if plan.length is None:
+        plan.ids = np.unique(flat)
+        plan.length = len(plan.ids)
+    else:
+        flat = np.where((flat < 0) & (flat >= -plan.length), flat + plan.length, flat)
+        plan.asked = asked = np.unique(flat)
+        plan.past_end = asked[(asked >= plan.length) | (asked < 0)].tolist()
     plan.order, plan.flat, plan.sizes = "drawn", flat, np.array(list(map(len, batches)))
     plan.batch_size = max(Counter(plan.sizes.tolist()).items(), key=lambda item: item[0] * item[1])[0]
-    plan.past_end = np.unique(flat[(flat >= plan.length) | (flat < 0)]).tolist()
     if first_is_whole and epochs[0] and 0 < len(epochs[0][-1]) < plan.batch_size and loader.batch_size:
         plan.last_size = len(epochs[0][-1])
     if whole and plan.keys is None and not _may_vary(sampler):
         sets = [np.unique(part) for part in np.split(flat, np.cumsum([sum(map(len, e)) for e in epochs])[:-1])]
         plan.reachable = sets[0] if all(np.array_equal(sets[0], other) for other in sets) else None
+
+
+def _numbered(keys: list[Any], epochs: list[list[list[Any]]]) -> tuple[list[Any], np.ndarray]:
+    """The first epoch's names, tuples or lists in the order that numbers them, and their numbers as they came.
+
+    Names that are shuffled are sorted, so that a sample has the same number in every run.
+    """
+    if all(isinstance(key, str) for key in keys) and any(epoch != epochs[0] for epoch in epochs):
+        names, numbers = np.unique(np.array(keys, object), return_inverse=True)
+        return names.tolist(), numbers
+    return keys, np.arange(len(keys))
 
 
 def _may_vary(sampler: Any) -> bool:

@@ -77,7 +77,7 @@ class Scan:
     def _scan_indices(self, options: ChunkOptions) -> None:
         split, length = self.split, self.split.plan.length or 0
         self.run = 1 if split.plan.order != "sequential" else max(1, min(64, length // 1000))
-        order = SpreadOrder(length, split.settings.seed, self.run, self.share)
+        order = SpreadOrder(split.plan.indices, split.settings.seed, self.run, self.share)
         again: deque[Arguments] = deque()
         moved: dict[int, int] = {}  # chunks, by id, that stalled at an index and whose others were handed on
 

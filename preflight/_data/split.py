@@ -24,6 +24,7 @@ from preflight._data.records import Records
 from preflight._journal import Journal
 from preflight._report.finding import Finding
 from preflight._settings import Settings
+from preflight._words import listed, shortened
 
 _MOST_FILES = 1000
 
@@ -117,13 +118,14 @@ class Split:
             if not reached.all():
                 effect = "none in this training: the sampler never reaches these samples"
                 aside = _with_samples(finding, samples[~reached], severity="info", effect=effect)
-                self.journal.finding(self._with_files(aside), key and (self.name, key, "unreached"))
+                self.journal.finding(self._with_files(self._explained(aside)), key and (self.name, key, "unreached"))
                 if not reached.any():
                     return
                 finding = _with_samples(finding, samples[reached])
             if finding.effect is None and finding.severity == "error":
                 finding = dataclasses.replace(finding, effect=self._first_failure(finding.samples or []))
             self.blamed[key or id(finding)] = finding
+        finding = self._explained(finding)
         self.has_error |= finding.severity == "error"
         self.journal.finding(self._with_files(finding) if name_files else finding, key and (self.name, key))
 
@@ -139,11 +141,18 @@ class Split:
         of = f" of {plan.batch_count:,}" if plan.batch_count else ""
         return f"the first batch that holds one comes at {when}{of}"
 
+    def _explained(self, finding: Finding) -> Finding:
+        """Say what a sample's number stands for, where it is not the dataset's own."""
+        samples, keys = finding.samples or [], self.plan.keys
+        if samples and keys:
+            names = [f"{index:,} is {shortened(repr(keys[index]), 80)}" for index in samples[:5]]
+            return _with_sentence(finding, f"By the sampler's keys, sample {listed(names, 5, len(samples))}.")
+        if samples and self.is_stream and (part := bisect.bisect(self.part_starts, samples[0]) - 1):
+            own = samples[0] - self.part_starts[part]
+            return _with_sentence(finding, f"Position {samples[0]:,} is sample {own:,} of worker {part}.")
+        return finding
+
     def _with_files(self, finding: Finding) -> Finding:
-        if finding.samples and (part := bisect.bisect(self.part_starts, finding.samples[0]) - 1) > 0:
-            first = finding.samples[0]
-            place = f"Position {first:,} is sample {first - self.part_starts[part]:,} of worker {part}."
-            return dataclasses.replace(finding, message=f"{finding.message} {place}")
         if not finding.samples or self.is_stream:
             return finding
         files = dict(finding.files or {})
@@ -168,6 +177,10 @@ def _source_name(dataset: Any) -> str:
 
 def _with_samples(finding: Finding, samples: np.ndarray, **changes: Any) -> Finding:
     return dataclasses.replace(finding, samples=samples.tolist(), count=len(samples), **changes)
+
+
+def _with_sentence(finding: Finding, sentence: str) -> Finding:
+    return dataclasses.replace(finding, message=f"{finding.message} {sentence}")
 
 
 def _start_method(loader: DataLoader, settings: Settings) -> str:

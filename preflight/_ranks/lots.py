@@ -15,6 +15,7 @@ from preflight._budget import Deadline
 from preflight._data.chunks import stream_from
 from preflight._data.desk import READING_MANY, Desk
 from preflight._data.digests import whole_digest
+from preflight._data.ids import admit_ids
 from preflight._data.plan import survey
 from preflight._data.pool import Patience, call
 from preflight._data.reader import Lost
@@ -42,11 +43,11 @@ def identity_of(split: Split) -> object:
     """The dataset's length and a few of its samples. None for a stream, whose samples have no fixed place."""
     if split.is_stream or not (length := split.plan.length):
         return None
-    found = []
+    found, indices = [], split.plan.indices
     with split.helper(Patience(*[split.patience.read_s] * 2)) as helper:
-        for index in sorted({0, length // 2, length - 1}):
+        for place in sorted({0, len(indices) // 2, len(indices) - 1}):
             with contextlib.suppress(Lost):
-                found.append(call(helper, read_alike, [index]))
+                found.append(call(helper, read_alike, [int(indices[place])]))
     return length, found, split.plan.keys and split.plan.keys[:1000]
 
 
@@ -75,6 +76,7 @@ def play_rank(
         with split.helper() as helper:
             split.plan = call(helper, survey, 1.0)
         split.recipe.keys = split.plan.keys
+        admit_ids(split)
         return lot_of(split, rank, identity_of(split), seconds)
     return Lot(rank)
 

@@ -91,4 +91,8 @@ def _is_tail(fault: ReadFault, split: Split) -> bool:
     )
     if split.is_stream or not fault.samples or not past_end or length is None or not split.records.described:
         return False
-    return max(fault.samples) == length - 1 and min(fault.samples) > split.records.indices().max()
+    return (
+        split.plan.ids is None
+        and max(fault.samples) == length - 1
+        and min(fault.samples) > split.records.indices().max()
+    )

@@ -145,7 +145,7 @@ class DataChecks:
             self.split.records.failed,
             self.split.plan.length or 0,
         )
-        whole = self.split.records.scanned >= length
+        whole = self.split.records.scanned >= length and self.split.plan.ids is None
         pairs = (
             (index, index + 1 if whole and index + 1 < length and index + 1 not in failed else other)
             for index, other in zip(chosen, chosen[1:], strict=False)

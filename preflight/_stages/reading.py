@@ -17,6 +17,7 @@ from preflight._data.confirm import cause_of
 from preflight._data.descriptors import read_offsets, restore_offsets
 from preflight._data.desk import Desk
 from preflight._data.division import goes_further_in_one_process, was_read_in_part
+from preflight._data.ids import admit_ids
 from preflight._data.objects import private_generators, reachable
 from preflight._data.pickling import find_unpicklable
 from preflight._data.plan import Plan, survey
@@ -62,6 +63,7 @@ def plan(split: Split, deadline: Deadline) -> bool:
         # A length that comes from a connection may not be had in a forked process.
         split.plan = call(split.here(), survey, 1.0)
     split.recipe.keys = split.plan.keys
+    admit_ids(split)
     split.journal.cover(split.name, total=split.plan.length)
     split.report(finding := setup.bad_plan(split))
     return finding is None or bool(split.plan.length) and not split.plan.failure
@@ -158,18 +160,18 @@ def _uses_cuda(split: Split, device: Device) -> bool:
     if not device.is_cuda:
         return False
     with contextlib.suppress(Lost), split.helper(Patience(3.0, 3.0), device) as helper:
-        if call(helper, touches_device, split.is_stream):
+        if call(helper, touches_device, None if split.is_stream else int(split.plan.indices[0])):
             if split.workers and split.method == "fork":
                 split.report(workers.uses_cuda(split))
             return True
     return False
 
 
-def touches_device(desk: Desk, stream: bool) -> bool:
-    """A task."""
+def touches_device(desk: Desk, index: int | None) -> bool:
+    """A task. No index means a stream."""
 
     def form_a_batch() -> None:
-        desk.collate(list(stream_from(desk, 0, 1)) if stream else samples_for(desk, [0], {}, 0))
+        desk.collate(list(stream_from(desk, 0, 1)) if index is None else samples_for(desk, [index], {}, 0))
 
     return bool(desk.recipe.guest.touches(form_a_batch))
 

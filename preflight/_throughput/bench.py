@@ -66,12 +66,12 @@ def run_bench(job: Job, device: Device, journal: Journal, options: BenchOptions)
 
 def _time_samples(split: Split, seconds: float) -> float:
     """Returns the seconds that a typical one takes."""
-    length = None if split.is_stream else split.plan.length
+    indices = None if split.is_stream else split.plan.indices
     with contextlib.suppress(Lost), split.pool(method="fork") as readers:
-        count, median, slowest = call(readers, parts.time_samples, length, seconds)
+        count, median, slowest = call(readers, parts.time_samples, indices, seconds)
         files = {} if split.is_stream else call(readers, files_of, list(slowest), None, set(slowest))
         named = [{"index": index, "ms": _ms(s), "file": files.get(index)} for index, s in slowest.items()]
-        transforms = call(readers, parts.time_transforms, length, seconds / 2)
+        transforms = call(readers, parts.time_transforms, indices, seconds / 2)
         split.journal.record(
             "throughput",
             sample_ms=_ms(median),

@@ -20,29 +20,32 @@ from preflight._data.order import SpreadOrder
 from preflight._data.transforms import watching_transforms
 from preflight._gpu.device import Device
 
+Indices = range | np.ndarray | None
 _MOST_TIMED, _SLOWEST, _REPEATS = 200_000, 5, 5
 
 
-def time_samples(desk: Desk, length: int | None, seconds: float) -> tuple[int, float, dict[int, float]]:
-    """A task: how many were timed, their median, and the slowest ones' seconds. No length means a stream."""
+def time_samples(desk: Desk, indices: Indices, seconds: float) -> tuple[int, float, dict[int, float]]:
+    """A task: how many were timed, their median, and the slowest ones' seconds. No indices means a stream."""
     times: dict[int, float] = {}
-    read = _reader(desk, length)
+    read = _reader(desk, indices)
     deadline = Deadline(seconds)
-    for index in _indices(length):
+    for index in _spread(indices):
         with contextlib.suppress(Exception):
             times[index] = _seconds(read, index)
         if deadline.passed:
             break
     slowest = sorted(times, key=times.__getitem__, reverse=True)[: 4 * _SLOWEST]
     again = Deadline(seconds)
-    for index in slowest if length else ():  # the first may have paid for a warm-up, and any for a busy machine
+    for index in (
+        () if indices is None else slowest
+    ):  # the first may have paid for a warm-up, and any for a busy machine
         with contextlib.suppress(Exception):
             times[index] = times[index] if again.passed else min(times[index], _seconds(read, index))
     slowest = sorted(slowest, key=times.__getitem__, reverse=True)[:_SLOWEST]
     return len(times), float(np.median(list(times.values()) or [0])), {index: times[index] for index in slowest}
 
 
-def time_transforms(desk: Desk, length: int | None, seconds: float) -> dict[str, float]:
+def time_transforms(desk: Desk, indices: Indices, seconds: float) -> dict[str, float]:
     """A task: each transform's mean seconds for one sample."""
     totals: Counter[str] = Counter()
 
@@ -52,9 +55,9 @@ def time_transforms(desk: Desk, length: int | None, seconds: float) -> dict[str,
         totals[name] += time.perf_counter() - started  # type: ignore[assignment]
         return result
 
-    read, count, deadline = _reader(desk, length), 0, Deadline(seconds)
+    read, count, deadline = _reader(desk, indices), 0, Deadline(seconds)
     with watching_transforms(desk.recipe.dataset, watch):
-        for index in _indices(length):
+        for index in _spread(indices):
             with contextlib.suppress(Exception):
                 read(index)
             if count and deadline.passed or not totals:
@@ -86,12 +89,12 @@ def time_transfer(batch: Any, device: Device, pinned: bool) -> tuple[float | Non
         return pin_s, float(np.median([device.timed(lambda: device.move(batch)) for _ in range(_REPEATS + 1)][1:]))
 
 
-def _indices(length: int | None) -> list[int] | range:
-    return range(_MOST_TIMED) if length is None else SpreadOrder(length, 0).take(_MOST_TIMED)
+def _spread(indices: Indices) -> list[int] | range:
+    return range(_MOST_TIMED) if indices is None else SpreadOrder(indices, 0).take(_MOST_TIMED)
 
 
-def _reader(desk: Desk, length: int | None) -> Callable[[int], Any]:
-    return desk.read if length else lambda position: list(stream_from(desk, position, 1))[0]
+def _reader(desk: Desk, indices: Indices) -> Callable[[int], Any]:
+    return desk.read if indices is not None else lambda position: list(stream_from(desk, position, 1))[0]
 
 
 def _seconds(work: Callable[[Any], Any], argument: Any) -> float:
