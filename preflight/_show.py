@@ -58,7 +58,7 @@ def show_sample(config: Config, name: str, index: int, image: Path | None) -> bo
     if keys:
         _say(f"key   {shortened(repr(keys[index]), 200)}")
     with contextlib.suppress(Exception):
-        for path in listed_files(split.loader.dataset, index) if ids is None and not keys else ():
+        for path in listed_files(split.loader.dataset, index) if split.plan.is_positional else ():
             _say(f"file  {path}")
     steps: list[list[str]] = []
     try:

@@ -162,6 +162,22 @@ def test_image_folder_names_files_that_are_cut_short_or_empty(tmp_path, extensio
     assert only(check_data(ImageFolder(folder.parent, 32)), "sample-error").files == {3: str(cut), 7: str(empty)}
 
 
+@pytest.mark.parametrize(("fields", "certain"), [((0, 1), False), (("image", "mask"), True)])
+def test_of_an_image_and_its_mask_the_odd_one_is_named(tmp_path, fields, certain):
+    folder = tmp_path / "mask study"
+    folder.mkdir()
+    for index in range(40):
+        np.save(folder / f"image{index}.npy", np.random.rand(3, 8, 8))
+        np.save(folder / f"mask{index}.npy", np.random.rand(8, 9 if index == 17 else 8))
+
+    def pair(index):
+        arrays = [np.load(folder / f"{name}{index}.npy") for name in ("image", "mask")]
+        return dict(zip(fields, arrays, strict=True)) if certain else tuple(arrays)
+
+    finding = only(check_data(Samples(pair, 40)), "sample-shape")
+    assert finding.files == {17: str(folder / "mask17.npy")} and ("image17.npy" in finding.message) != certain
+
+
 def test_real_photographs_through_resnet18(tmp_path):
     photos, models = pytest.importorskip("skimage.data"), pytest.importorskip("torchvision.models")
     for number, name in enumerate(["astronaut", "chelsea", "coffee", "rocket", "camera", "coins"]):

@@ -15,6 +15,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from preflight._budget import Deadline
 from preflight._data.desk import DESCRIBING, INDEX, Desk
+from preflight._data.fields import as_array, leaves
 from preflight._data.objects import attributes
 from preflight._failure import is_users
 
@@ -59,20 +60,34 @@ def file_of_failure(desk: Desk, index: int, error: BaseException) -> str | None:
     )
 
 
-def files_of(desk: Desk, indices: list[int], field: str | None, unreadable: set[int]) -> dict[int, str]:
-    """A task. Where a read opens several files, the one whose path holds the field's name wins."""
+def files_of(
+    desk: Desk, indices: list[int], field: str | None, unreadable: set[int], listed: bool
+) -> dict[int, list[str]]:
+    """A task: the files that may be at fault, the likeliest first. `listed`: an index is a place in the dataset."""
     found, deadline = {}, Deadline(1.0)
     for number, index in enumerate(indices):
-        paths = []
+        paths, arrays = [], []
         if index not in unreadable and number < _MOST_READ_AGAIN and not deadline.passed:
             with contextlib.suppress(Exception):
-                desk.read(index)
+                sample = desk.read(index)
+                with desk.phase(DESCRIBING, index):
+                    arrays = [name for name, leaf in leaves(sample) if getattr(as_array(leaf), "ndim", 0)]
             paths = _opened(desk, index)
         with desk.phase(DESCRIBING), contextlib.suppress(Exception):
-            paths = paths or (listed_files(desk.recipe.dataset, index) if desk.recipe.keys is None else [])
+            paths = paths or (listed_files(desk.recipe.dataset, index) if listed else [])
         if paths:
-            found[index] = next((path for path in paths if field and field.isalpha() and field in path), paths[0])
+            found[index] = _likeliest_first(list(dict.fromkeys(paths)), field, arrays)
     return found
+
+
+def _likeliest_first(paths: list[str], field: str | None, arrays: list[str]) -> list[str]:
+    """The one path that holds the field's name is taken as certain. Else fields tend to come in their files' order."""
+    shared = len(os.path.commonprefix([os.path.dirname(path) + os.sep for path in paths]).rpartition(os.sep)[0])
+    if len(named := [path for path in paths if field and field.isalpha() and field in path[shared:]]) == 1:
+        return named
+    if field in arrays and len(arrays) == len(paths):
+        paths.insert(0, paths.pop(arrays.index(field)))
+    return paths
 
 
 def unwrapped(dataset: Any, index: int) -> tuple[Any, int]:

@@ -43,6 +43,11 @@ class Plan:
     def indices(self) -> np.ndarray | range:
         return range(self.length or 0) if self.ids is None else self.ids
 
+    @property
+    def is_positional(self) -> bool:
+        """Whether a sample's index is its place in the dataset's own lists."""
+        return self.ids is None and self.keys is None
+
     def reaches(self, indices: np.ndarray) -> np.ndarray:
         if self.reachable is None:
             return np.ones(len(indices), bool)

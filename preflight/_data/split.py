@@ -158,8 +158,12 @@ class Split:
         files = dict(finding.files or {})
         if missing := [index for index in finding.samples[:_MOST_FILES] if index not in files]:
             with contextlib.suppress(Lost):
-                files |= call(self.readers, files_of, missing, finding.field, self.records.failed.intersection(missing))
-        named = {index: files[index] for index in finding.samples if index in files}
+                unreadable = self.records.failed.intersection(missing)
+                found = call(self.readers, files_of, missing, finding.field, unreadable, self.plan.is_positional)
+                files |= {index: paths[0] for index, paths in found.items()}
+                if len(paths := found.get(missing[0], ())) > 1:
+                    finding = _with_sentence(finding, f"Sample {missing[0]:,} has several files: {listed(paths, 3)}.")
+        named = {index: files[index] for index in finding.samples or () if index in files}
         return dataclasses.replace(finding, files=named or None)
 
     def _start_reader(self, changes: dict[str, Any], number: int, guest: Any = None) -> Reader:

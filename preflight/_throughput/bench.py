@@ -69,8 +69,9 @@ def _time_samples(split: Split, seconds: float) -> float:
     indices = None if split.is_stream else split.plan.indices
     with contextlib.suppress(Lost), split.pool(method="fork") as readers:
         count, median, slowest = call(readers, parts.time_samples, indices, seconds)
-        files = {} if split.is_stream else call(readers, files_of, list(slowest), None, set(slowest))
-        named = [{"index": index, "ms": _ms(s), "file": files.get(index)} for index, s in slowest.items()]
+        asked = [] if split.is_stream else list(slowest)
+        files = call(readers, files_of, asked, None, set(asked), split.plan.is_positional)
+        named = [{"index": index, "ms": _ms(s), "file": files.get(index, [None])[0]} for index, s in slowest.items()]
         transforms = call(readers, parts.time_transforms, indices, seconds / 2)
         split.journal.record(
             "throughput",
