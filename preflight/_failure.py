@@ -22,7 +22,7 @@ _INSTALLED = tuple(
     os.path.join(folder, "")
     for folder in {sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()}
 )
-_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+),? in (.*)$', re.MULTILINE)
 
 
 class Frame(NamedTuple):
@@ -44,12 +44,14 @@ class Failure:
 
     @classmethod
     def caught(cls, error: BaseException) -> Failure:
-        frames = (
+        frames = [
             Frame(frame.f_code.co_filename, line, frame.f_code.co_name)
             for frame, line in traceback.walk_tb(error.__traceback__)
-        )
+        ]
         # The last line of format_exception_only survives an exception whose __str__ is itself broken.
         text = "".join(traceback.format_exception_only(type(error), error)).partition(": ")[2]
+        if text.startswith("Caught ") and "in DataLoader worker process" in text:  # the worker's stack is in the text
+            frames = _parsed(text.rpartition("most recent call last")[2]) or frames
         if text.startswith(("The following operation failed in the TorchScript", "Caught ")):
             text = text.strip().splitlines()[-1].removeprefix(f"{type(error).__name__}:")
         how = "crash" if isinstance(error, SystemExit) else "error"
@@ -60,8 +62,7 @@ class Failure:
     @classmethod
     def dumped(cls, how: str, what: str, dump: str, folder: str = "") -> Failure:
         """From faulthandler's output, which lists the innermost frame first. `folder` is where that process ran."""
-        lines = _DUMPED_FRAME.findall(dump.rpartition("most recent call first")[2])
-        frames = [Frame(_unescaped(file), int(line), name) for file, line, name in reversed(lines)]
+        frames = _parsed(dump.rpartition("most recent call first")[2])[::-1]
         ours = [number for number, frame in enumerate(frames) if _is_ours(frame.file)]
         kept = _trimmed(frames[ours[-1] :] if ours else frames)
         inside = os.path.join(folder, "")
@@ -116,6 +117,10 @@ def _trimmed(frames: Iterable[Frame]) -> tuple[Frame, ...]:
         and (frame.function != "inner" or is_users(frame.file))
     ]
     return tuple(kept if len(kept) <= 40 else kept[:20] + kept[-20:])
+
+
+def _parsed(stack: str) -> list[Frame]:
+    return [Frame(_unescaped(file), int(line), name) for file, line, name in _DUMPED_FRAME.findall(stack)]
 
 
 def _unescaped(file: str) -> str:

@@ -104,6 +104,21 @@ def test_a_generator_that_is_copied_into_each_worker():
     assert "dataset.random" in only(check_data(Noisy()), "worker-rng", "warning").message
 
 
+@pytest.mark.parametrize("dataset", [Samples(), file_for_each_worker(row)], ids=["map", "stream"])
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_worker_init_fn_that_fails_in_one_worker(dataset, failing):
+    report = check_data(dataset, {"workers": 1}, worker_init_fn=lambda number: 1 / (number - failing))
+    finding = only(report, "worker-unsafe")
+    assert "worker_init_fn" in finding.message and "test_workers.py:" in finding.source
+
+
+def test_the_advice_for_a_fixed_seed_works_as_written():
+    dataset = Samples(lambda i: features(i) + np.random.rand())
+    finding = only(check_data(dataset, worker_init_fn=lambda _: np.random.seed(0)), "worker-rng", "warning")
+    seed = finding.fix.partition(" from ")[2].partition(",")[0]
+    assert_clean(check_data(dataset, worker_init_fn=lambda _: np.random.seed(eval(seed))))
+
+
 def test_generators_that_are_seeded_in_each_worker():
     def reseed(_):
         get_worker_info().dataset.random = np.random.default_rng(get_worker_info().seed)

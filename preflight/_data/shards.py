@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from preflight._budget import Deadline
 from preflight._data.chunks import stream_from
-from preflight._data.desk import Desk
+from preflight._data.desk import STARTING, Desk
 from preflight._data.digests import whole_digest
 from preflight._data.pool import call
 from preflight._data.reader import Lost
@@ -26,6 +26,7 @@ class Shard:
     ended: bool
     failure: Failure | None = None
     repeats: bool = True  # a second pass in the same process gives samples again
+    started: bool = True
 
 
 def read_shards(split: Split, seconds: float) -> list[Shard]:
@@ -37,7 +38,7 @@ def read_shards(split: Split, seconds: float) -> list[Shard]:
             try:
                 shards.append(call(readers, read_shard, seconds / count))
             except Lost as lost:
-                shards.append(Shard([], False, lost.failure))
+                shards.append(Shard([], False, lost.failure, started=lost.phase != STARTING))
     return shards
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from preflight._failure import Failure
+from preflight._failure import Failure, is_users
 from preflight._report.finding import Finding
 from preflight._rules.rule import Rule, sentence
 from preflight._words import field_name
@@ -36,7 +37,7 @@ WORKER_RNG = Rule(
     "Workers, or epochs, repeat the same random numbers.",
     finds="following the state of each generator that the reads use, in two workers and two epochs.",
     spares="the global generators, which DataLoader seeds; a generator seeded from the index; the validation split.",
-    remedy="draw from torch's, NumPy's or Python's global generator, or seed yours from get_worker_info().seed",
+    remedy="draw from torch's, NumPy's or Python's global generator, or seed yours from get_worker_info().seed % 2**32",
 )
 WORKER_UNSAFE = Rule(
     "worker-unsafe",
@@ -70,6 +71,8 @@ def unpicklable(split: Split, part: tuple[str, str] | None, failure: Failure, un
 
 
 def fails_in_workers(failure: Failure, when: str = "in a worker") -> Finding:
+    if any(own.function == "_worker_loop" and is_users(called.file) for own, called in pairwise(failure.frames)):
+        return cannot_start(failure)  # all else that a worker runs is called through torch's fetcher
     verb = {"hang": "hangs", "crash": "kills the process"}.get(failure.how, "fails")
     fix = None
     if "CUDA" in failure.text:
@@ -85,7 +88,8 @@ def uses_cuda(split: Split) -> Finding:
 
 
 def cannot_start(failure: Failure) -> Finding:
-    message = f"A worker fails before its first read: {sentence(failure)}"
+    when = "in worker_init_fn" if failure.how == "error" else "before its first read"
+    message = f"A worker fails {when}: {sentence(failure)}"
     return WORKER_UNSAFE.finding("error", message, f"correct {failure.source or 'worker_init_fn'}", failure=failure)
 
 
@@ -127,7 +131,9 @@ def repeating(found: Repetition, split: Split) -> Finding:
     message = (
         f"{who[0].upper()}{who[1:]} draw{'s' * (len(found.between) == 1)} the same numbers from {found.generator}."
     )
-    fix = f"seed {found.generator} in each worker from get_worker_info().seed, which differs by worker and by epoch"
+    fix = (
+        f"seed {found.generator} in each worker from get_worker_info().seed % 2**32, which differs by worker and epoch"
+    )
     return WORKER_RNG.finding("warning", message, fix, effect="the augmentation is far less varied than it seems")
 
 

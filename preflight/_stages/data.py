@@ -126,8 +126,13 @@ class DataChecks:
         split, size = self.split, self.split.plan.batch_size
         shards = read_shards(split, seconds)
         split.report(workers.duplicated(shards, split))
-        if failure := next((shard.failure for shard in shards if shard.failure), None):
-            split.report(workers.fails_in_workers(failure, f"in one of {split.workers} workers"))
+        if (failed := next((shard for shard in shards if shard.failure), None)) and failed.failure:
+            when = f"in one of {split.workers} workers"
+            split.report(
+                workers.fails_in_workers(failed.failure, when)
+                if failed.started
+                else workers.cannot_start(failed.failure)
+            )
         if not all(shard.repeats for shard in shards) and (not split.workers or split.loader.persistent_workers):
             split.report(setup.single_epoch(split))
         counts = [len(shard.digests) for shard in shards if shard.ended]

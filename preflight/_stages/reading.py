@@ -23,6 +23,7 @@ from preflight._data.pickling import find_unpicklable
 from preflight._data.plan import Plan, survey
 from preflight._data.pool import Patience, call
 from preflight._data.reader import Lost, Unsendable
+from preflight._data.records import Records
 from preflight._data.scan import Scan
 from preflight._data.split import Split
 from preflight._failure import Failure
@@ -88,7 +89,11 @@ def scan(split: Split, job: Job, device: Device, deadline: Deadline, shared: boo
                 elif split.workers > (cause == "company") and not device.is_beyond(failures[0]):
                     split.report(workers.fails_in_workers(failures[0], when))
                 split.use(split.here() if cause == "process" else split.pool())
+                never_started = done.start_failure is not None
                 done, causes = scan_once(deadline.share(1, at_least=2)), {}
+                if never_started and not split.records.described:  # the reads need what worker_init_fn sets up
+                    split.records = Records()
+                    split.journal.cover(split.name, scanned=0)
                 break
         if done.finished and was_read_in_part(split):
             done = _scan_rest_of_stream(done, scan_once)
