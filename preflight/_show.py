@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import itertools
 import os
 import sys
@@ -61,6 +62,7 @@ def show_sample(config: Config, name: str, index: int, image: Path | None) -> bo
         for path in listed_files(split.loader.dataset, index) if split.plan.is_positional else ():
             _say(f"file  {path}")
     steps: list[list[str]] = []
+    faulthandler.enable()  # a read that crashes ends this process, so its stack is all that can be shown
     try:
         sample = _read(split, index, steps)
         fields = fields_of(sample)

@@ -111,6 +111,19 @@ def test_getitems_is_narrowed_to_one_sample():
     assert only(check_data(Many()), "sample-error").samples == RARE
 
 
+def test_the_fix_names_the_method_that_makes_the_samples():
+    def make(index):
+        return {"x": None if index == 17 else 1.0}
+
+    class Many(Samples):
+        def __getitems__(self, indices):
+            return list(map(make, indices))
+
+    for dataset, method in ((Many(), "Many.__getitems__"), (Samples(make), "Samples.__getitem__,")):
+        finding = only(check_data(torch.utils.data.Subset(dataset, range(100))), "sample-structure")
+        assert method in finding.fix and "In 1 of 100 samples field x is None" in finding.message
+
+
 class Skipping(Samples):
     def __init__(self, left_out):
         super().__init__()

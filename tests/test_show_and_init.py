@@ -72,6 +72,12 @@ def test_show_names_the_transform_that_fails(tiles):
     assert done.returncode == 1 and "2 normalise  FAILS" in done.stdout and "pipeline.py:13" in done.stdout
 
 
+def test_show_prints_the_stack_of_a_read_that_crashes(tmp_path):
+    pipeline = PIPELINE.replace("return image[:, :16]", "import ctypes; ctypes.string_at(0)")
+    config = write(tmp_path, pipeline_py=pipeline, job_yaml="dataset: {_target_: pipeline.py:Tiles}")
+    assert "line 11 in crop" in cli("show", config, 7).stderr
+
+
 def test_show_refuses_an_index_past_the_end(tiles):
     done = cli("show", tiles, 30)
     assert done.returncode == 2 and "has 30" in done.stderr

@@ -67,6 +67,12 @@ class Split:
         return _source_name(self.loader.dataset)
 
     @property
+    def reading_method(self) -> str:
+        """The method that makes the samples. A Subset has `__getitems__` whether or not its dataset does."""
+        many = self.recipe.batched and getattr(_unwrapped(self.loader.dataset), "__getitems__", None)
+        return f"{self.dataset_name}.{'__iter__' if self.is_stream else '__getitems__' if many else '__getitem__'}"
+
+    @property
     def is_read_here(self) -> bool:
         return isinstance(self.readers, ThisProcess)
 
@@ -171,6 +177,10 @@ class Split:
         worker = (number % count, count) if self.workers and self.streams_as_worker else None
         role = Role(self.method, worker, self._seed + (0 if self.is_stream else number))
         return Reader(dataclasses.replace(self.recipe, guest=guest), self.loader, dataclasses.replace(role, **changes))
+
+
+def _unwrapped(dataset: Any) -> Any:
+    return _unwrapped(dataset.dataset) if type(dataset) is Subset else dataset
 
 
 def _source_name(dataset: Any) -> str:

@@ -63,6 +63,8 @@ def clashing(clash: Clash, split: Split, will_step: bool) -> Finding | None:
     many = f"of {len(clash.odd):,} other {'sizes' if rule is SAMPLE_SHAPE else 'forms'}, such as {labels[0]}"
     what = " or ".join(labels) if len(clash.odd) <= 3 else many
     message = f"{share_of(count, split.records.described)} {agree(count, 'is', 'are')} {what}"
+    if odd.kind.category == "none" and clash.field:
+        message = f"In {share_of(count, split.records.described)} {field_name(clash.field)} is {what}"
     if (usual := clash.usual) and split.records.sifted_after:  # most were only counted, and not by their shape
         message += f"; others are {usual.kind.label(usual.shape)}"
     elif usual:
@@ -73,7 +75,7 @@ def clashing(clash: Clash, split: Split, will_step: bool) -> Finding | None:
     fix = _fix(clash, split)
     if follows := _size_follows_index(clash, split):
         message = f"The size of {field_name(clash.field)} follows the index: {follows}. No two samples can be stacked."
-        fix = f"{split.dataset_name}.__getitem__ seems to slice by the index: take data[index], not data[:index]"
+        fix = f"{split.reading_method} seems to slice by the index: take data[index], not data[:index]"
     message += _missing_keys(odd, clash.usual)
     if clash.also:
         message += f" The same samples differ in {listed(clash.also)}."
@@ -126,7 +128,7 @@ def collate_fault(fault: Fault, split: Split) -> Finding:
 
 def _fix(clash: Clash, split: Split) -> str:
     odd, usual, name = clash.odd[0], clash.usual, clash.field and f"field {clash.field}" or "the sample"
-    place = f"{split.dataset_name}.{'__iter__' if split.is_stream else '__getitem__'}"
+    place = split.reading_method
     if odd.kind.category == "none":
         return f"return a value for {name} on every path through {place}, or pass a collate_fn that drops None"
     if usual is None:

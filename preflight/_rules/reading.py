@@ -68,7 +68,7 @@ def unreadable(fault: ReadFault, split: Split, by_chance: bool = False) -> Findi
 
 def _fix(fault: ReadFault, split: Split, by_chance: bool) -> str:
     failure, count = fault.failure, len(fault.samples)
-    place = failure.source or f"{split.dataset_name}.{'__iter__' if split.is_stream else '__getitem__'}"
+    place = failure.source or split.reading_method
     if by_chance:
         return f"make {place} cope with every value that its random choice can take"
     if not count:

@@ -140,7 +140,7 @@ def aliased(aliasing: Aliasing, split: Split) -> Finding:
     else:
         message = f"{culprit} changes {aliasing.stored_in} in place, so {name} differs at the next read."
         severity, effect = ("warning", "the data drifts further with every epoch") if lasts else ("info", effect)
-    place = "the collate function" if aliasing.by_collation else f"{split.dataset_name}.__getitem__"
+    place = "the collate function" if aliasing.by_collation else split.reading_method
     fix = f"copy the stored value (.copy(), .clone(), dict(...)) before changing it in {place}"
     return SAMPLE_ALIASING.finding(
         severity, message, fix, failure=aliasing.failure, field=aliasing.field, effect=effect
@@ -150,9 +150,11 @@ def aliased(aliasing: Aliasing, split: Split) -> Finding:
 def leaking(leak: Leak, val: Split) -> Finding:
     how = {"position": "they are the same rows of one dataset", "file": "their files are identical"}
     pairs = [f"{index} is train {twin}" for index, twin in sorted(leak.twins.items())[:3]]
-    count = len(leak.twins)
+    count, total = len(leak.twins), val.records.described
+    if val.plan.reachable is not None:
+        total = min(total, len(val.plan.reachable))
     message = (
-        f"{count:,} of {max(count, val.records.described):,} validation samples {agree(count, 'is', 'are')} also "
+        f"{count:,} of {max(count, total):,} validation samples {agree(count, 'is', 'are')} also "
         f"in the training set: {how.get(leak.by, 'their values are identical')} (val {listed(pairs, 3, count)})."
     )
     effect = "validation will look better than the model is"

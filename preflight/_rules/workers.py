@@ -126,7 +126,7 @@ def repeating(found: Repetition, split: Split) -> Finding:
         message = (
             f"Each read seeds {found.generator} with the same value, so every sample gets the same random numbers."
         )
-        return WORKER_RNG.finding("warning", message, f"do not seed it inside {split.dataset_name}.__getitem__")
+        return WORKER_RNG.finding("warning", message, f"do not seed it inside {split.reading_method}")
     who = " and ".join({"workers": "every worker", "epochs": "every epoch"}[what] for what in found.between)
     message = (
         f"{who[0].upper()}{who[1:]} draw{'s' * (len(found.between) == 1)} the same numbers from {found.generator}."
