@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
-import contextlib
 import dataclasses
 import functools
 import multiprocessing
@@ -14,19 +12,15 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, default_collate, default_convert
 
-from preflight._data import host
+from preflight._data import host, naming
 from preflight._data.desk import Recipe
-from preflight._data.files import files_of
 from preflight._data.plan import Plan
-from preflight._data.pool import Around, Patience, Pool, Readers, ThisProcess, call
-from preflight._data.reader import Lost, Reader, Role
+from preflight._data.pool import Around, Patience, Pool, Readers, ThisProcess
+from preflight._data.reader import Reader, Role
 from preflight._data.records import Records
 from preflight._journal import Journal
 from preflight._report.finding import Finding
 from preflight._settings import Settings
-from preflight._words import listed, shortened
-
-_MOST_FILES = 1000
 
 
 class Split:
@@ -124,53 +118,18 @@ class Split:
             if not reached.all():
                 effect = "none in this training: the sampler never reaches these samples"
                 aside = _with_samples(finding, samples[~reached], severity="info", effect=effect)
-                self.journal.finding(self._with_files(self._explained(aside)), key and (self.name, key, "unreached"))
+                self.journal.finding(
+                    naming.with_files(self, naming.explained(self, aside)), key and (self.name, key, "unreached")
+                )
                 if not reached.any():
                     return
                 finding = _with_samples(finding, samples[reached])
             if finding.effect is None and finding.severity == "error":
-                finding = dataclasses.replace(finding, effect=self._first_failure(finding.samples or []))
+                finding = dataclasses.replace(finding, effect=naming.first_failure(self, finding.samples or []))
             self.blamed[key or id(finding)] = finding
-        finding = self._explained(finding)
+        finding = naming.explained(self, finding)
         self.has_error |= finding.severity == "error"
-        self.journal.finding(self._with_files(finding) if name_files else finding, key and (self.name, key))
-
-    def _first_failure(self, samples: list[int]) -> str | None:
-        plan = self.plan
-        if plan.order == "sequential":
-            when = f"step {samples[0] // plan.batch_size + 1:,}"
-        elif plan.batch_count and plan.length:
-            count = len(samples) * plan.length / max(self.records.scanned, len(samples))
-            when = f"about step {max(1, round(plan.batch_count / (count + 1))):,}"
-        else:
-            return None
-        of = f" of {plan.batch_count:,}" if plan.batch_count else ""
-        return f"the first batch that holds one comes at {when}{of}"
-
-    def _explained(self, finding: Finding) -> Finding:
-        """Say what a sample's number stands for, where it is not the dataset's own."""
-        samples, keys = finding.samples or [], self.plan.keys
-        if samples and keys:
-            names = [f"{index:,} is {shortened(repr(keys[index]), 80)}" for index in samples[:5]]
-            return _with_sentence(finding, f"By the sampler's keys, sample {listed(names, 5, len(samples))}.")
-        if samples and self.is_stream and (part := bisect.bisect(self.part_starts, samples[0]) - 1):
-            own = samples[0] - self.part_starts[part]
-            return _with_sentence(finding, f"Position {samples[0]:,} is sample {own:,} of worker {part}.")
-        return finding
-
-    def _with_files(self, finding: Finding) -> Finding:
-        if not finding.samples or self.is_stream:
-            return finding
-        files = dict(finding.files or {})
-        if missing := [index for index in finding.samples[:_MOST_FILES] if index not in files]:
-            with contextlib.suppress(Lost):
-                unreadable = self.records.failed.intersection(missing)
-                found = call(self.readers, files_of, missing, finding.field, unreadable, self.plan.is_positional)
-                files |= {index: paths[0] for index, paths in found.items()}
-                if len(paths := found.get(missing[0], ())) > 1:
-                    finding = _with_sentence(finding, f"Sample {missing[0]:,} has several files: {listed(paths, 3)}.")
-        named = {index: files[index] for index in finding.samples or () if index in files}
-        return dataclasses.replace(finding, files=named or None)
+        self.journal.finding(naming.with_files(self, finding) if name_files else finding, key and (self.name, key))
 
     def _start_reader(self, changes: dict[str, Any], number: int, guest: Any = None) -> Reader:
         count = 1 if self.is_stream else self.workers
@@ -191,10 +150,6 @@ def _source_name(dataset: Any) -> str:
 
 def _with_samples(finding: Finding, samples: np.ndarray, **changes: Any) -> Finding:
     return dataclasses.replace(finding, samples=samples.tolist(), count=len(samples), **changes)
-
-
-def _with_sentence(finding: Finding, sentence: str) -> Finding:
-    return dataclasses.replace(finding, message=f"{finding.message} {sentence}")
 
 
 def _start_method(loader: DataLoader, settings: Settings) -> str:
