@@ -64,12 +64,13 @@ def test_a_sampler_that_is_too_long_is_not_taken_for_one_of_ids():
     only(check_data([row(i) for i in range(100)], sampler=SubsetRandomSampler(range(160))), "dataset-length")
 
 
-def test_ids_that_the_sampler_did_not_show_leave_the_scan_incomplete():
-    rows = table(KEYS["sparse"])
+@pytest.mark.parametrize("key", [KEYS["sparse"], str])
+def test_keys_that_the_sampler_did_not_show_leave_the_scan_incomplete(key):
+    rows = table(key)
 
     class Few:
         def __iter__(self):
-            return iter((1000 + 7 * torch.randperm(160)[:32]).tolist())
+            return map(key, torch.randperm(160)[:32].tolist())
 
     assert_clean(report := check_data(rows, sampler=Few()))
     assert not report.complete

@@ -41,7 +41,7 @@ class Plan:
 
     @property
     def indices(self) -> np.ndarray | range:
-        return range(self.length or 0) if self.ids is None else self.ids
+        return range(len(self.keys) if self.keys else self.length or 0) if self.ids is None else self.ids
 
     @property
     def is_positional(self) -> bool:
@@ -143,9 +143,7 @@ def _plan_by_drawing(plan: Plan, desk: Desk, loader: data.DataLoader, deadline: 
     try:
         flat = np.array([operator.index(key) for key in itertools.chain.from_iterable(batches)], np.int64)
     except (TypeError, OverflowError):
-        batches = [batch for batch in epochs[0] if batch]
-        plan.keys, flat = _numbered(list(itertools.chain.from_iterable(batches)), epochs)
-        plan.length = len(plan.keys)
+        batches, flat = _number_keys(plan, epochs, _may_vary(sampler))
     if plan.length is None:
         plan.ids = np.unique(flat)
         plan.length = len(plan.ids)
@@ -162,15 +160,22 @@ def _plan_by_drawing(plan: Plan, desk: Desk, loader: data.DataLoader, deadline: 
         plan.reachable = sets[0] if all(np.array_equal(sets[0], other) for other in sets) else None
 
 
-def _numbered(keys: list[Any], epochs: list[list[list[Any]]]) -> tuple[list[Any], np.ndarray]:
-    """The first epoch's names, tuples or lists in the order that numbers them, and their numbers as they came.
-
-    Names that are shuffled are sorted, so that a sample has the same number in every run.
-    """
-    if all(isinstance(key, str) for key in keys) and any(epoch != epochs[0] for epoch in epochs):
-        names, numbers = np.unique(np.array(keys, object), return_inverse=True)
-        return names.tolist(), numbers
-    return keys, np.arange(len(keys))
+def _number_keys(plan: Plan, epochs: list[list[list[Any]]], may_vary: bool) -> tuple[list[list[Any]], np.ndarray]:
+    """Gives names, tuples or lists their numbers. Returns the batches that were numbered, and their numbers."""
+    batches = [batch for epoch in epochs for batch in epoch if batch]
+    keys = list(itertools.chain.from_iterable(batches))
+    are_names = all(isinstance(key, str) for key in keys)
+    if are_names and any(epoch != epochs[0] for epoch in epochs):
+        names, flat = np.unique(np.array(keys, object), return_inverse=True)  # sorted, to be the same in every run
+        plan.keys = names.tolist()
+        may_vary |= len(names) > len(set(itertools.chain.from_iterable(epochs[0])))
+    else:
+        batches = [batch for batch in epochs[0] if batch]
+        plan.keys = keys[: sum(map(len, batches))]
+        flat = np.arange(len(plan.keys))
+    # A sampler that may yet ask for other names has not shown all that there is to read.
+    plan.length = max(len(plan.keys), plan.length or 0) if are_names and may_vary else len(plan.keys)
+    return batches, flat
 
 
 def _may_vary(sampler: Any) -> bool:
