@@ -38,23 +38,27 @@ from preflight._report.files import write_whole
 from preflight._report.ledger import Ledger
 from preflight._seeds import seed_globals
 from preflight._stages import reading
-from preflight._words import printable, shortened
+from preflight._torch import become_worker
+from preflight._words import counted, printable, shortened
 
 _COMPARED = 15
 Fields = dict[str, tuple[str, str]]  # each field's type and shape, and its values
 
 
-def show_sample(config: Config, name: str, index: int, image: Path | None) -> bool:
+def show_sample(config: Config, name: str, index: int, image: Path | None, worker: int | None = None) -> bool:
     """Returns whether it could be read."""
     if (split := _built(config, name)) is None:
         return False
-    length, ids, keys = split.plan.length, split.plan.ids, split.plan.keys
+    if worker is not None and not 0 <= worker < split.workers:
+        raise ConfigError(f"--worker {worker}: the loader has {counted(split.workers, 'worker')}, numbered from 0")
+    ids, keys = split.plan.ids, split.plan.keys
+    length = len(keys) if keys else split.plan.length
     index += length if index < 0 and length and ids is None else 0
     if ids is not None and index not in ids:
         raise ConfigError(f"there is no sample {index:,}: the sampler asks for ids from {ids[0]:,} to {ids[-1]:,}")
     if ids is None and (index < 0 or length is not None and index >= length):
         raise ConfigError(f"there is no sample {index:,}" + (f": {name} has {length:,}" if length else ""))
-    typical = _typical(split, index)
+    typical = _typical(split, index, worker)
     _say(f"{name} sample {index:,}" + (f" of {length:,}" if length and ids is None else ""))
     if keys:
         _say(f"key   {shortened(repr(keys[index]), 200)}")
@@ -64,7 +68,7 @@ def show_sample(config: Config, name: str, index: int, image: Path | None) -> bo
     steps: list[list[str]] = []
     faulthandler.enable()  # a read that crashes ends this process, so its stack is all that can be shown
     try:
-        sample = _read(split, index, steps)
+        sample = _read(split, index, worker, steps)
         fields = fields_of(sample)
     except ConfigError:
         raise
@@ -130,11 +134,12 @@ def _built(config: Config, name: str) -> Split | None:
     return split
 
 
-def _typical(split: Split, index: int) -> tuple[int, Fields] | None:
+def _typical(split: Split, index: int, worker: int | None) -> tuple[int, Fields] | None:
     """The others are read in a process that can be lost, since they may be worse than the one that was asked for."""
     others = range(_COMPARED) if split.is_stream else SpreadOrder(split.plan.indices, 0).take(_COMPARED)
     found: dict[int, Fields] = {}
-    with split.helper(Patience(5.0, 10.0)) as helper, _silenced(), contextlib.suppress(Lost):
+    role = None if worker is None else (worker, split.workers)
+    with split.helper(Patience(5.0, 10.0), worker=role) as helper, _silenced(), contextlib.suppress(Lost):
         for other in (other for other in others if other != index or split.is_stream):
             if fields := call(helper, describe_others, other, split.is_stream):
                 found[other] = fields
@@ -152,7 +157,7 @@ def _silenced() -> Iterator[None]:
         yield
 
 
-def _read(split: Split, index: int, steps: list[list[str]]) -> Any:
+def _read(split: Split, index: int, worker: int | None, steps: list[list[str]]) -> Any:
     def watch(name: str, run: Callable[[], Any]) -> Any:
         steps.append([name, "FAILS"])
         result = run()
@@ -161,6 +166,10 @@ def _read(split: Split, index: int, steps: list[list[str]]) -> Any:
 
     desk = Desk(split.recipe, [0, -1, OURS])
     seed_globals(split.settings.seed)
+    if worker is not None:
+        become_worker(worker, split.workers, split.settings.seed, split.recipe.dataset)
+        if split.recipe.worker_init_fn:
+            split.recipe.worker_init_fn(worker)
     with watching_transforms(split.loader.dataset, watch):
         if not split.is_stream:
             return desk.read(index)

@@ -67,6 +67,15 @@ def test_tuning_keeps_within_the_memory_and_does_not_multiply_a_stream():
     assert max(trial["num_workers"] for trial in trials) == 1
 
 
+def test_tuning_keeps_the_workers_of_a_stream_with_a_part_for_each():
+    def own_part():
+        info = torch.utils.data.get_worker_info()
+        return map(row, range(10**6 * (info.id if info else 0), 10**7))
+
+    trials = preflight.bench(loader(Stream(own_part)), tune=True, budget_s=3).to_dict()["tuning"]["trials"]
+    assert {trial["num_workers"] for trial in trials} == {2}
+
+
 def test_a_short_epoch_is_not_timed_by_how_fast_its_queue_empties():
     data = loader(Samples(lambda i: time.sleep(0.01) or i, 32), batch_size=4, num_workers=4)
     measured = preflight.bench(data, budget_s=5).to_dict()["throughput"]

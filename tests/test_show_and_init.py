@@ -96,6 +96,20 @@ def test_show_takes_the_index_that_a_report_gives_a_keyed_sample(tmp_path, key, 
     assert "differs" in cli("show", config, index).stdout
 
 
+def test_show_reads_a_workers_own_part_as_the_report_says(tmp_path):
+    pipeline = """
+        import torch
+        class Parts(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                part = torch.utils.data.get_worker_info().id
+                return (torch.rand(5 if (part, i) == (1, 9) else 4) for i in range(30))
+    """
+    config = write(tmp_path, pipeline_py=pipeline, job_yaml="dataset: {_target_: pipeline.py:Parts}")
+    assert "show job.yaml 9 --worker 1" in cli("run", config.name, cwd=tmp_path).stdout
+    assert "differs" in cli("show", config, 9, "--worker", 1).stdout
+    assert "has 2 workers" in cli("show", config, 9, "--worker", 2).stderr
+
+
 def test_init_writes_a_config_that_runs_without_running_the_script(tmp_path):
     write(tmp_path, train_py=SCRIPT)
     assert cli("init", "train.py", cwd=tmp_path).returncode == 0

@@ -86,6 +86,38 @@ def test_the_second_workers_part_goes_through_the_step():
     assert finding.samples == [151] and "sample 51 of worker 1" in finding.message
 
 
+def quota(make):
+    def hundred_for_each():
+        info = get_worker_info()
+        return map(make, range(info.id, 100 * info.num_workers, info.num_workers) if info else range(100))
+
+    return Stream(hundred_for_each)
+
+
+def test_a_stream_that_gives_each_worker_its_own_hundred():
+    assert_clean(report := check_data(quota(row)))
+    assert report.complete and report.to_dict()["coverage"]["train"]["total"] == 200
+    finding = only(check_data(quota(lambda i: (features(i, 9), 0) if i == 151 else row(i))), "sample-shape")
+    assert finding.samples == [175] and "sample 75 of worker 1" in finding.message
+
+
+def test_a_fault_in_a_part_that_no_worker_gets_is_no_error():
+    dataset = Ranged(lambda i: 1 / 0 if i == 250 else row(i))
+    dataset.indices = range(300)
+    assert_clean(check_data(dataset, worker_init_fn=halve))
+
+
+def test_parts_that_run_past_the_streams_end():
+    rows = [row(i) for i in range(101)]
+
+    def rounded_up():
+        info = get_worker_info()
+        size = -(-101 // info.num_workers)
+        return (rows[i] for i in range(info.id * size, info.id * size + size))
+
+    assert "divides the samples" in only(check_data(Stream(rounded_up)), "worker-unsafe").fix
+
+
 def test_workers_that_differ_only_in_their_augmentation_are_read_once():
     stream = Stream(lambda: (features(i) + np.random.rand() for i in range(100)))
     assert check_data(stream, worker_init_fn=np.random.seed).to_dict()["coverage"]["train"]["total"] == 100

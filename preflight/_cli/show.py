@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("index", metavar="INDEX", type=index, help="the sample's index, or its position in a stream")
     parser.add_argument("overrides", metavar="key.path=value", nargs="*", help="replaces a value of the config")
     parser.add_argument("--split", type=str.lower, choices=("train", "val"), default="train", help="default: train")
+    parser.add_argument("--worker", metavar="ID", type=int, help="read as this worker of the loader does")
     parser.add_argument("--image", metavar="FILE", type=Path, help="save the sample's images as one picture")
 
 
@@ -31,7 +32,7 @@ def carry_out(options: argparse.Namespace) -> int:
 
     from preflight._show import show_sample
 
-    return 0 if show_sample(config, options.split, options.index, image) else 1
+    return 0 if show_sample(config, options.split, options.index, image, options.worker) else 1
 
 
 def index(text: str) -> int:

@@ -1,8 +1,9 @@
-"""A stream is scanned as the only worker, which gets just a part of one that divides itself by a fixed count."""
+"""A stream is scanned as its only worker would read it. Some give that worker less than they give several."""
 
 from __future__ import annotations
 
 import contextlib
+import time
 
 from preflight._budget import Deadline
 from preflight._data.chunks import stream_from
@@ -17,25 +18,32 @@ from preflight._torch import asked_of_worker
 _COMPARED = 16
 
 
-def was_read_in_part(split: Split) -> bool:
-    """After a scan: whether the loader's second worker has other samples than those that were read."""
+def division_of(split: Split, deadline: Deadline) -> str | None:
+    """After a scan as the only worker: why the loader's other workers have samples that it did not read, if they do.
+
+    "fixed": the stream never asks how many workers there are. "quota": it gives each as many as it would a lone one.
+    """
     if not split.is_stream or split.workers < 2 or split.is_read_here:
-        return False
+        return None
     asked: set[str] = set()
     with contextlib.suppress(Lost):
         asked = call(split.readers, questions)
-    if "num_workers" in asked or "id" not in asked and not split.loader.worker_init_fn:
-        return False
-    first, second = (_opening_of(split, number) for number in (0, 1))
-    if first and second:  # either may have run out of time
-        return any(own != other for own, other in zip(first, second, strict=False))
-    return first != second
+    if "num_workers" in asked:
+        length = split.plan.length
+        is_undivided = length and _count(split, (0, split.workers), length, deadline) == length
+        return "quota" if is_undivided and _workers_differ(split) else None
+    return "fixed" if ("id" in asked or split.loader.worker_init_fn) and _workers_differ(split) else None
 
 
-def goes_further_in_one_process(split: Split, deadline: Deadline) -> bool:
-    with contextlib.suppress(Lost), split.pool(worker=None) as readers:
-        return bool(call(readers, gives_more_than, split.records.described, deadline.left))
-    return False
+def is_alike_in_one_process(split: Split, deadline: Deadline) -> bool:
+    """Whether one process gives as many samples as the workers were seen to, or fails as one of them did."""
+    try:
+        with split.pool(worker=None) as readers:
+            most = 2**62 if split.plan.length is None else split.plan.length + 1
+            count = call(readers, count_samples, most, deadline.left)
+            return count is not None and count == split.plan.length
+    except Lost as lost:
+        return lost.failure.origin in split.records.faults
 
 
 def questions(desk: Desk) -> set[str]:
@@ -54,13 +62,27 @@ def opening(desk: Desk) -> list[int]:
     return found
 
 
-def gives_more_than(desk: Desk, count: int, seconds: float) -> bool:
-    """A task."""
-    deadline = Deadline(seconds)
-    for position, _ in enumerate(stream_from(desk, 0, count + 1)):
-        if position == count or deadline.passed:
-            return position == count
-    return False
+def count_samples(desk: Desk, most: int, seconds: float) -> int | None:
+    """A task. None if the time ran out."""
+    count, until = 0, time.monotonic() + seconds
+    for _ in stream_from(desk, 0, most):
+        count += 1
+        if time.monotonic() > until:
+            return None
+    return count
+
+
+def _count(split: Split, worker: tuple[int, int], most: int, deadline: Deadline) -> int | None:
+    with contextlib.suppress(Lost), split.pool(worker=worker) as readers:
+        return call(readers, count_samples, most, deadline.left)  # type: ignore[no-any-return]
+    return None
+
+
+def _workers_differ(split: Split) -> bool:
+    first, second = (_opening_of(split, number) for number in (0, 1))
+    if first and second:  # either may have run out of time
+        return any(own != other for own, other in zip(first, second, strict=False))
+    return first != second
 
 
 def _opening_of(split: Split, number: int) -> list[int] | None:

@@ -66,27 +66,28 @@ def files_of(
     """A task: the files that may be at fault, the likeliest first. `listed`: an index is a place in the dataset."""
     found, deadline = {}, Deadline(1.0)
     for number, index in enumerate(indices):
-        paths, arrays = [], []
+        paths, ranks = [], {}
         if index not in unreadable and number < _MOST_READ_AGAIN and not deadline.passed:
             with contextlib.suppress(Exception):
                 sample = desk.read(index)
                 with desk.phase(DESCRIBING, index):
-                    arrays = [name for name, leaf in leaves(sample) if getattr(as_array(leaf), "ndim", 0)]
+                    ranks = {name: array.ndim for name, leaf in leaves(sample) if (array := as_array(leaf)) is not None}
             paths = _opened(desk, index)
         with desk.phase(DESCRIBING), contextlib.suppress(Exception):
             paths = paths or (listed_files(desk.recipe.dataset, index) if listed else [])
         if paths:
-            found[index] = _likeliest_first(list(dict.fromkeys(paths)), field, arrays)
+            found[index] = _likeliest_first(list(dict.fromkeys(paths)), field, ranks)
     return found
 
 
-def _likeliest_first(paths: list[str], field: str | None, arrays: list[str]) -> list[str]:
+def _likeliest_first(paths: list[str], field: str | None, ranks: dict[str, int]) -> list[str]:
     """The one path that holds the field's name is taken as certain. Else fields tend to come in their files' order."""
     shared = len(os.path.commonprefix([os.path.dirname(path) + os.sep for path in paths]).rpartition(os.sep)[0])
     if len(named := [path for path in paths if field and field.isalpha() and field in path[shared:]]) == 1:
         return named
-    if field in arrays and len(arrays) == len(paths):
-        paths.insert(0, paths.pop(arrays.index(field)))
+    fields = list(ranks) if len(ranks) == len(paths) else [name for name in ranks if ranks[name]]
+    if field in fields and len(fields) == len(paths):
+        paths.insert(0, paths.pop(fields.index(field)))
     return paths
 
 

@@ -21,6 +21,8 @@ _MOST_FILES = 1000
 
 def first_failure(split: Split, samples: list[int]) -> str | None:
     plan = split.plan
+    if split.is_stream and split.workers > 1:
+        return None  # the workers take turns, so a position does not tell the step
     if plan.order == "sequential":
         when = f"step {samples[0] // plan.batch_size + 1:,}"
     elif plan.batch_count and plan.length:
@@ -38,7 +40,8 @@ def explained(split: Split, finding: Finding) -> Finding:
     if samples and keys:
         names = [f"{index:,} is {shortened(repr(keys[index]), 80)}" for index in samples[:5]]
         return _with_sentence(finding, f"By the sampler's keys, sample {listed(names, 5, len(samples))}.")
-    if samples and split.is_stream and (part := bisect.bisect(split.part_starts, samples[0]) - 1):
+    if samples and len(split.part_starts) > 1:
+        part = bisect.bisect(split.part_starts, samples[0]) - 1
         own = samples[0] - split.part_starts[part]
         return _with_sentence(finding, f"Position {samples[0]:,} is sample {own:,} of worker {part}.")
     return finding

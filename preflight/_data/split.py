@@ -45,8 +45,8 @@ class Split:
         self.records = Records()
         self.excluded: set[int] = set()  # samples with a fault, which the later stages leave out
         self.has_error = False
-        self.streams_as_worker = True  # False where only the main process gets the whole stream
-        self.part_starts = [0]  # where no process does, the position of each worker's first sample
+        self.stream_worker = (0, 1) if self.workers else None  # as whom a stream is read
+        self.part_starts = [0]  # where each worker's part is read in turn, the position of its first sample
         self.readers: Readers = self.pool()
 
     def __enter__(self) -> Split:
@@ -74,10 +74,12 @@ class Split:
         """New readers like the loader's workers, but for the parts of their Role that are given."""
         return Pool(functools.partial(self._start_reader, role), size, self.patience)
 
-    def helper(self, patience: Patience | None = None, guest: Any = None) -> Pool:
-        """A forked reader that holds the whole loader and reads as the main process does."""
+    def helper(
+        self, patience: Patience | None = None, guest: Any = None, worker: tuple[int, int] | None = None
+    ) -> Pool:
+        """A forked reader that holds the whole loader and reads as the main process does, or as `worker`."""
         start = functools.partial(
-            self._start_reader, {"method": "fork", "worker": None, "notes_files": False}, guest=guest
+            self._start_reader, {"method": "fork", "worker": worker, "notes_files": False}, guest=guest
         )
         return Pool(start, 1, patience or self.patience)
 
@@ -132,8 +134,7 @@ class Split:
         self.journal.finding(naming.with_files(self, finding) if name_files else finding, key and (self.name, key))
 
     def _start_reader(self, changes: dict[str, Any], number: int, guest: Any = None) -> Reader:
-        count = 1 if self.is_stream else self.workers
-        worker = (number % count, count) if self.workers and self.streams_as_worker else None
+        worker = (number % self.workers, self.workers) if self.workers and not self.is_stream else self.stream_worker
         role = Role(self.method, worker, self._seed + (0 if self.is_stream else number))
         return Reader(dataclasses.replace(self.recipe, guest=guest), self.loader, dataclasses.replace(role, **changes))
 

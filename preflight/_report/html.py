@@ -32,7 +32,7 @@ def page(report: Report, config: str | None = None) -> str:
         (
             finding,
             summary.heading(finding),
-            summary.details(finding, config and shlex.quote(config)),
+            summary.details(report, finding, config and shlex.quote(config)),
             _pictures(finding, report),
         )
         for finding in report.findings

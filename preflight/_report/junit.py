@@ -26,11 +26,11 @@ def document(report: Report, config: str) -> str:
         findings = [finding for finding in report.findings if finding.code == code]
         if failing := [finding for finding in findings if finding.severity in report._extras["failing"]]:
             failure = ElementTree.SubElement(case, "failure", message=printable(failing[0].message), type=code)
-            failure.text = _text(failing, config)
+            failure.text = _text(report, failing, config)
         elif not findings and (reason := _why_unchecked(code, report)):
             ElementTree.SubElement(case, "skipped", message=printable(reason))
         if others := [finding for finding in findings if finding not in failing]:
-            ElementTree.SubElement(case, "system-out").text = _text(others, config)
+            ElementTree.SubElement(case, "system-out").text = _text(report, others, config)
     ElementTree.SubElement(suite, "system-out").text = printable("  ".join(summary.verdict(report)))
     counts = {"tests": len(RULES), "failures": len(suite.findall("*/failure")), "errors": 0}
     root.attrib |= {name: str(count) for name, count in counts.items()} | {"time": seconds}
@@ -41,11 +41,11 @@ def document(report: Report, config: str) -> str:
     return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True).decode() + "\n"
 
 
-def _text(findings: list[Finding], config: str) -> str:
+def _text(report: Report, findings: list[Finding], config: str) -> str:
     lines = []
     for finding in findings:
         lines += [f"{finding.severity} {finding.code}  {summary.heading(finding)}", finding.message]
-        lines += [f"{label}: {text}" for label, texts in summary.details(finding, config) for text in texts]
+        lines += [f"{label}: {text}" for label, texts in summary.details(report, finding, config) for text in texts]
     return printable("\n".join(lines))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import json
 from collections import Counter
 from typing import TYPE_CHECKING, Any
@@ -41,7 +42,7 @@ def heading(finding: Finding) -> str:
     return ", ".join(filter(None, (finding.split, field, finding.module and f"module {finding.module}")))
 
 
-def details(finding: Finding, config: str | None = None) -> list[tuple[str, list[str]]]:
+def details(report: Report, finding: Finding, config: str | None = None) -> list[tuple[str, list[str]]]:
     files = [f"{index}  {path}" for index, path in (finding.files or {}).items()]
     if len(set((finding.files or {}).values())) == 1 and len(files) > 1:
         files = list((finding.files or {}).values())[:1]
@@ -55,11 +56,20 @@ def details(finding: Finding, config: str | None = None) -> list[tuple[str, list
         else [],
         "effect": [finding.effect] if finding.effect else [],
         "fix": [finding.fix],
-        "look": [f"preflight show {config} {finding.samples[0]}{' --split val' * (finding.split == 'val')}"]
+        "look": [f"preflight show {config} {_place(report, finding.split, finding.samples[0])}"]
         if config and finding.samples
         else [],
     }
     return [(label, lines) for label, lines in rows.items() if lines]
+
+
+def _place(report: Report, split: str | None, sample: int) -> str:
+    """The arguments that lead `preflight show` to a sample."""
+    place = str(sample)
+    if starts := (report._extras.get("part_starts") or {}).get(split):
+        worker = bisect.bisect(starts, sample) - 1
+        place = f"{sample - starts[worker]} --worker {worker}"
+    return place + " --split val" * (split == "val")
 
 
 def closing(report: Report) -> list[tuple[str, list[str]]]:

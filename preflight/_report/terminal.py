@@ -49,7 +49,7 @@ def show(report: Report, file: IO[str] | None = None, config: str | None = None)
         )
         for text in _wrapped(finding.message, width, 2):
             line(("  " + text, ""))
-        rows(summary.details(finding, config and shlex.quote(config)), "  ")
+        rows(summary.details(report, finding, config and shlex.quote(config)), "  ")
     line()
     rows(summary.closing(report), "")
     if any(finding.severity == "warning" for finding in report.findings):

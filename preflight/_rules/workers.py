@@ -70,15 +70,21 @@ def unpicklable(split: Split, part: tuple[str, str] | None, failure: Failure, un
     return WORKER_PICKLE.finding("error", message, fix, failure=failure, effect=effect)
 
 
-def fails_in_workers(failure: Failure, when: str = "in a worker") -> Finding:
+def fails_in_workers(failure: Failure, when: str = "in a worker", fix: str | None = None) -> Finding:
     if any(own.function == "_worker_loop" and is_users(called.file) for own, called in pairwise(failure.frames)):
         return cannot_start(failure)  # all else that a worker runs is called through torch's fetcher
     verb = {"hang": "hangs", "crash": "kills the process"}.get(failure.how, "fails")
-    fix = None
     if "CUDA" in failure.text:
         fix = "keep CUDA out of the dataset and the collate function: move the batch to the GPU in the training loop"
     message = f"Reading works in the main process, and {verb} {when}: {sentence(failure)}"
     return WORKER_UNSAFE.finding("error", message, fix, failure=failure)
+
+
+def part_fails(shard: Shard, failure: Failure, split: Split) -> Finding:
+    if not shard.started:
+        return cannot_start(failure)
+    fix = f"see how {split.reading_method} divides the samples: one of {split.workers} parts has what the whole has not"
+    return fails_in_workers(failure, f"in one of {split.workers} workers", fix)
 
 
 def uses_cuda(split: Split) -> Finding:
@@ -154,7 +160,7 @@ def duplicated(shards: list[Shard], split: Split) -> Finding | None:
         return None
     message = f"The workers of {split.dataset_name} yield the same samples: {shared:,} of {length:,} compared."
     if shards[0].ended and shards[1].ended and shared < length:
-        fix = "if __iter__ shuffles before it divides the samples, give that shuffle one seed in all the workers"
+        fix = "divide every source of the stream among the workers, and give a shuffle before that one seed in them all"
         return WORKER_DUPLICATES.finding(
             "warning", message, fix, effect="an epoch repeats some samples and may lose others"
         )

@@ -127,12 +127,7 @@ class DataChecks:
         shards = read_shards(split, seconds)
         split.report(workers.duplicated(shards, split))
         if (failed := next((shard for shard in shards if shard.failure), None)) and failed.failure:
-            when = f"in one of {split.workers} workers"
-            split.report(
-                workers.fails_in_workers(failed.failure, when)
-                if failed.started
-                else workers.cannot_start(failed.failure)
-            )
+            split.report(workers.part_fails(failed, failed.failure, split))
         if not all(shard.repeats for shard in shards) and (not split.workers or split.loader.persistent_workers):
             split.report(setup.single_epoch(split))
         counts = [len(shard.digests) for shard in shards if shard.ended]

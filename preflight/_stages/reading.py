@@ -16,7 +16,7 @@ from preflight._data.chunks import stream_from
 from preflight._data.confirm import cause_of
 from preflight._data.descriptors import read_offsets, restore_offsets
 from preflight._data.desk import Desk
-from preflight._data.division import goes_further_in_one_process, was_read_in_part
+from preflight._data.division import division_of, is_alike_in_one_process
 from preflight._data.ids import admit_ids
 from preflight._data.objects import private_generators, reachable
 from preflight._data.pickling import find_unpicklable
@@ -95,8 +95,8 @@ def scan(split: Split, job: Job, device: Device, deadline: Deadline, shared: boo
                     split.records = Records()
                     split.journal.cover(split.name, scanned=0)
                 break
-        if done.finished and was_read_in_part(split):
-            done = _scan_rest_of_stream(done, scan_once)
+        if done.finished and (division := division_of(split, deadline)):
+            done = _scan_every_worker(done, scan_once, division)
     except KeyboardInterrupt:
         for key, fault in split.records.faults.items():
             split.report(reading.unreadable(fault, split), ("read", key), name_files=False)
@@ -138,14 +138,26 @@ def _scan_once(split: Split, deadline: Deadline, digests: bool, share: tuple[int
     return done
 
 
-def _scan_rest_of_stream(done: Scan, scan_once: Callable[[Deadline], Scan]) -> Scan:
+def _scan_every_worker(done: Scan, scan_once: Callable[[Deadline], Scan], division: str) -> Scan:
     split, deadline = done.split, done.deadline
-    # A pass in one process gives the positions that `preflight show` takes, but must begin anew.
-    if deadline.left > 4 * done.read_s and goes_further_in_one_process(split, deadline):
-        split.streams_as_worker, split.plan.length = False, None
+
+    def begin_anew(worker: tuple[int, int] | None) -> Scan:
+        split.stream_worker, split.part_starts, split.plan.length = worker, [0], None
         split.use(split.pool())
         return scan_once(deadline)
+
+    if division == "fixed":  # the lone worker's samples are the first worker's
+        split.stream_worker = 0, split.workers
+    elif deadline.left > done.read_s:
+        done = begin_anew((0, split.workers))
+    else:  # beginning anew would lose more than it found
+        split.plan.length = None
     done.add_other_workers()
+    # Positions are those of a pass in one process, wherever that is the same stream.
+    if deadline.left > 3 * done.read_s and is_alike_in_one_process(split, deadline.share(0.5)):
+        return begin_anew(None)
+    if split.stream_worker == (0, split.workers):
+        split.journal.record("part_starts", **{split.name: split.part_starts})
     return done
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from preflight._budget import Deadline
 from preflight._data import host
+from preflight._data.division import division_of
 from preflight._data.needs import loader_needs
 from preflight._data.split import Split
 from preflight._throughput.measure import Iteration, iterate
@@ -93,6 +94,11 @@ def _worker_counts(split: Split, result: Tuning) -> Iterator[int]:
         result.notes.append("a stream is tried with one worker at most: more would repeat it unless it divides itself")
         yield from (0, 1)
         return
+    if split.is_stream and (split.stream_worker != (0, 1) or division_of(split, Deadline(0))):
+        result.notes.append("num_workers is left as it is: with another, this stream would give other samples")
+        return
+    if split.is_stream:
+        result.notes.append("after changing num_workers, check that the stream still gives as many samples")
     cores = host.usable_cores()
     # More workers than cores help where reads wait on a disk or a network.
     counts = {0, 1, cores, *(2**power for power in range(1, 7))}
