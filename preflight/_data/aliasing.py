@@ -20,7 +20,7 @@ from preflight._data.fields import as_array
 from preflight._data.objects import reachable
 from preflight._data.pool import Readers, call
 from preflight._data.reader import Lost
-from preflight._data.rereading import difference, digests_of, read_alike, read_seeded
+from preflight._data.rereading import can_read, difference, digests_of, read_alike, read_seeded
 from preflight._data.split import Split
 from preflight._failure import Failure
 
@@ -69,13 +69,13 @@ def read_twice(desk: Desk, indices: list[int], any_pair: bool) -> Aliasing | Non
         try:
             name = difference(first, digests_of(desk, read_seeded(desk, index)))
         except Exception as error:
-            if all(_fails(desk, index) for _ in range(8)):
+            if not any(can_read(desk, index) for _ in range(8)):
                 return Aliasing(None, failure=Failure.caught(error))
             continue
         if name is not None:
             stored = list(_stored_data(desk))
             before = [_fingerprint(value) for _, value in stored]
-            _fails(desk, index)
+            can_read(desk, index)
             changed = (path for (path, value), old in zip(stored, before, strict=True) if _fingerprint(value) != old)
             return Aliasing(name, stored_in=path) if (path := next(changed, None)) else None
         if deadline.passed:
@@ -160,14 +160,6 @@ def _repeats_in_batch(desk: Desk, indices: list[int], name: str) -> bool:
     """`__getitems__` may fill one buffer for each batch, which is collated before the next."""
     samples = desk.read_many(indices) if desk.lists_samples else []
     return len({digests_of(desk, sample).get(name) for sample in samples}) < len(samples)
-
-
-def _fails(desk: Desk, index: int) -> bool:
-    try:
-        desk.read(index)
-    except Exception:
-        return True
-    return False
 
 
 def _stored_data(desk: Desk) -> Iterator[tuple[str, Any]]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import time
+from typing import Any
 
 from preflight._budget import Deadline
 from preflight._data.chunks import stream_from
 from preflight._data.desk import Desk
 from preflight._data.digests import whole_digest
 from preflight._data.pool import call
-from preflight._data.reader import Lost
+from preflight._data.reader import Lost, Task
 from preflight._data.split import Split
 from preflight._seeds import seed_globals
 from preflight._torch import asked_of_worker
@@ -30,7 +30,7 @@ def division_of(split: Split, deadline: Deadline) -> str | None:
         asked = call(split.readers, questions)
     if "num_workers" in asked:
         length = split.plan.length
-        is_undivided = length and _count(split, (0, split.workers), length, deadline) == length
+        is_undivided = length and _as_worker(split, 0, count_samples, length, deadline.left) == length
         return "quota" if is_undivided and _workers_differ(split) else None
     return "fixed" if ("id" in asked or split.loader.worker_init_fn) and _workers_differ(split) else None
 
@@ -64,28 +64,23 @@ def opening(desk: Desk) -> list[int]:
 
 def count_samples(desk: Desk, most: int, seconds: float) -> int | None:
     """A task. None if the time ran out."""
-    count, until = 0, time.monotonic() + seconds
+    count, deadline = 0, Deadline(seconds)
     for _ in stream_from(desk, 0, most):
         count += 1
-        if time.monotonic() > until:
+        if deadline.passed:
             return None
     return count
 
 
-def _count(split: Split, worker: tuple[int, int], most: int, deadline: Deadline) -> int | None:
-    with contextlib.suppress(Lost), split.pool(worker=worker) as readers:
-        return call(readers, count_samples, most, deadline.left)  # type: ignore[no-any-return]
-    return None
-
-
 def _workers_differ(split: Split) -> bool:
-    first, second = (_opening_of(split, number) for number in (0, 1))
+    first, second = (_as_worker(split, number, opening) for number in (0, 1))
     if first and second:  # either may have run out of time
         return any(own != other for own, other in zip(first, second, strict=False))
-    return first != second
+    return bool(first != second)
 
 
-def _opening_of(split: Split, number: int) -> list[int] | None:
+def _as_worker(split: Split, number: int, task: Task, *args: Any) -> Any:
+    """None if the task fails."""
     with contextlib.suppress(Lost), split.pool(worker=(number, split.workers)) as readers:
-        return call(readers, opening)  # type: ignore[no-any-return]
+        return call(readers, task, *args)
     return None

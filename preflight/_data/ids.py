@@ -6,9 +6,9 @@ import contextlib
 
 import numpy as np
 
-from preflight._data.desk import Desk
 from preflight._data.pool import Readers, call
 from preflight._data.reader import Lost
+from preflight._data.rereading import can_read
 from preflight._data.split import Split
 
 _MOST_ADDED = 20_000_000
@@ -34,20 +34,11 @@ def admit_ids(split: Split) -> None:
     plan.length = len(ids) if plan.reachable is not None else max(len(ids), length)
 
 
-def is_found(desk: Desk, index: int) -> bool:
-    """A task."""
-    try:
-        desk.read(index)
-    except Exception:
-        return False
-    return True
-
-
 def _are_found(readers: Readers, indices: list[int]) -> list[bool]:
     """For five of them, from the first to the last."""
     found = []
     for place in np.unique(np.linspace(0, len(indices) - 1, 5).astype(int)).tolist():
         found.append(False)
         with contextlib.suppress(Lost):
-            found[-1] = call(readers, is_found, indices[place])
+            found[-1] = call(readers, can_read, indices[place])
     return found

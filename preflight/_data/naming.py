@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import dataclasses
 from typing import TYPE_CHECKING
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 from preflight._data.files import files_of
 from preflight._data.pool import call
 from preflight._data.reader import Lost
-from preflight._report.finding import Finding
+from preflight._report.finding import Finding, place_in_part
 from preflight._words import listed, shortened
 
 if TYPE_CHECKING:
@@ -41,9 +40,8 @@ def explained(split: Split, finding: Finding) -> Finding:
         names = [f"{index:,} is {shortened(repr(keys[index]), 80)}" for index in samples[:5]]
         return _with_sentence(finding, f"By the sampler's keys, sample {listed(names, 5, len(samples))}.")
     if samples and len(split.part_starts) > 1:
-        part = bisect.bisect(split.part_starts, samples[0]) - 1
-        own = samples[0] - split.part_starts[part]
-        return _with_sentence(finding, f"Position {samples[0]:,} is sample {own:,} of worker {part}.")
+        worker, own = place_in_part(split.part_starts, samples[0])
+        return _with_sentence(finding, f"Position {samples[0]:,} is sample {own:,} of worker {worker}.")
     return finding
 
 

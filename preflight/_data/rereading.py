@@ -33,6 +33,15 @@ def read_seeded(desk: Desk, index: int) -> Any:
     return desk.read(index)
 
 
+def can_read(desk: Desk, index: int) -> bool:
+    """A task."""
+    try:
+        desk.read(index)
+    except Exception:
+        return False
+    return True
+
+
 def digests_of(desk: Desk, sample: Any) -> Digests:
     with desk.phase(DESCRIBING):
         return digests(sample)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 from dataclasses import dataclass
 from typing import Any
@@ -32,3 +33,9 @@ class Finding:
         values["samples"] = self.samples and self.samples[:_MOST_SAMPLES_IN_JSON]
         values["files"] = self.files and {str(index): path for index, path in self.files.items()}
         return values
+
+
+def place_in_part(starts: list[int], position: int) -> tuple[int, int]:
+    """Where a stream's positions run through its workers' parts: the worker, and the position in its own part."""
+    worker = bisect.bisect(starts, position) - 1
+    return worker, position - starts[worker]

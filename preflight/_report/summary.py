@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import bisect
 import json
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from preflight._report.finding import SEVERITIES, Finding
+from preflight._report.finding import SEVERITIES, Finding, place_in_part
 from preflight._words import counted, duration, listed, size
 
 if TYPE_CHECKING:
@@ -67,8 +66,8 @@ def _place(report: Report, split: str | None, sample: int) -> str:
     """The arguments that lead `preflight show` to a sample."""
     place = str(sample)
     if starts := (report._extras.get("part_starts") or {}).get(split):
-        worker = bisect.bisect(starts, sample) - 1
-        place = f"{sample - starts[worker]} --worker {worker}"
+        worker, own = place_in_part(starts, sample)
+        place = f"{own} --worker {worker}"
     return place + " --split val" * (split == "val")
 
 

@@ -80,7 +80,10 @@ def fails_in_workers(failure: Failure, when: str = "in a worker", fix: str | Non
     return WORKER_UNSAFE.finding("error", message, fix, failure=failure)
 
 
-def part_fails(shard: Shard, failure: Failure, split: Split) -> Finding:
+def part_fails(shards: list[Shard], split: Split) -> Finding | None:
+    shard = next((shard for shard in shards if shard.failure), None)
+    if shard is None or (failure := shard.failure) is None:
+        return None
     if not shard.started:
         return cannot_start(failure)
     fix = f"see how {split.reading_method} divides the samples: one of {split.workers} parts has what the whole has not"

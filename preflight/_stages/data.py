@@ -126,8 +126,7 @@ class DataChecks:
         split, size = self.split, self.split.plan.batch_size
         shards = read_shards(split, seconds)
         split.report(workers.duplicated(shards, split))
-        if (failed := next((shard for shard in shards if shard.failure), None)) and failed.failure:
-            split.report(workers.part_fails(failed, failed.failure, split))
+        split.report(workers.part_fails(shards, split))
         if not all(shard.repeats for shard in shards) and (not split.workers or split.loader.persistent_workers):
             split.report(setup.single_epoch(split))
         counts = [len(shard.digests) for shard in shards if shard.ended]

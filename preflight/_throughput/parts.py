@@ -36,9 +36,8 @@ def time_samples(desk: Desk, indices: Indices, seconds: float) -> tuple[int, flo
             break
     slowest = sorted(times, key=times.__getitem__, reverse=True)[: 4 * _SLOWEST]
     again = Deadline(seconds)
-    for index in (
-        () if indices is None else slowest
-    ):  # the first may have paid for a warm-up, and any for a busy machine
+    # The first may have paid for a warm-up, and any for a busy machine.
+    for index in () if indices is None else slowest:
         with contextlib.suppress(Exception):
             times[index] = times[index] if again.passed else min(times[index], _seconds(read, index))
     slowest = sorted(slowest, key=times.__getitem__, reverse=True)[:_SLOWEST]
