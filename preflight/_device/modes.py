@@ -75,7 +75,7 @@ class Calls(TorchFunctionMode):
         if name == "__get__":
             answer = _ANSWERS.get(getattr(function.__self__, "__name__", ""))
             return answer if answer is not None and self._seems_on_gpu(args[0]) else function(*args)
-        if simulation.suspended or as_kernel(function):
+        if simulation.suspended or as_kernel(function) or name == "_parse_to":  # which only reads `Module.to`'s words
             return function(*args, **kwargs)
         if name == "get_device" and self._seems_on_gpu(args[0]):
             return 0
