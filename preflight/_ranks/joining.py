@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
+from torch.distributed import device_mesh, distributed_c10d
 
 from preflight._system.patch import Patch
 
@@ -49,7 +49,7 @@ def intercepting(join: Callable[[Joining], str | None], lacks_nccl: Callable[[],
     def new_group(*args: Any, **kwargs: Any) -> Any:
         return real_new(**arguments_for(real_new, args, kwargs))
 
-    for owner in (dist, distributed_c10d):
+    for owner in (dist, distributed_c10d, device_mesh):  # the last has imported them by name
         yield owner, "init_process_group", init_process_group
         yield owner, "new_group", new_group
 
