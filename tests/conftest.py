@@ -2,6 +2,7 @@ import gc
 import os
 
 import pytest
+from contained import kernels_objection
 
 from preflight._system.inheritance import maps_a_file_for_writing
 
@@ -16,3 +17,10 @@ def _without_earlier_mappings():
     """An earlier test's memmap lives until it is collected, and no reader may write while its parent has one."""
     if maps_a_file_for_writing():
         gc.collect()
+
+
+@pytest.fixture(params=["overlay", "redirect"])
+def each_containment(request, monkeypatch):
+    if objection := kernels_objection(request.param, as_root=os.geteuid() == 0):
+        pytest.skip(f"the kernel refuses {request.param}: {objection}")
+    monkeypatch.setenv("TEST_CONTAINMENT", request.param)

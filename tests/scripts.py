@@ -1,6 +1,7 @@
 """Training scripts to check, written from one healthy loop."""
 
 import functools
+import os
 import tempfile
 import textwrap
 from pathlib import Path
@@ -63,6 +64,11 @@ def check_script(folder, text, name="train.py", **config):
     tops = {key: config.pop(key) for key in ("args", "resume_args", "device", "machine") if key in config}
     Path(folder, "preflight.yaml").write_text(repr({"script": name, "checks": config, **tops}))
     return preflight.run(Path(folder, "preflight.yaml"))
+
+
+def contained_by():
+    """Return the setting for the way of containment that the fixture `each_containment` has chosen."""
+    return f"checks.writes={os.environ['TEST_CONTAINMENT']}"
 
 
 def line_of(folder, text, name="train.py"):

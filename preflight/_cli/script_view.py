@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from preflight._core.errors import ConfigError
 from preflight._core.words import printable
-from preflight._session.scripted import launched
+from preflight._session.scripted import launched, start_keeper
 from preflight._sources.config.schema import Config
 from preflight._system.containment.scratch import scratch_space
 
@@ -35,6 +35,7 @@ def _show(config: Config, options: argparse.Namespace, scratch: str, picture: Pa
     code = 130
     try:
         os.environ["PREFLIGHT"] = "0"  # the script may itself call the hook
+        start_keeper(config, scratch)
         with launched(config, scratch) as launch:
             from preflight._cli.sample_view import show_scripts_sample
 

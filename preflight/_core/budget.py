@@ -16,12 +16,14 @@ from dataclasses import dataclass, field, replace
 from preflight._core.deadline import Deadline
 from preflight._core.settings import Checks, Settings
 
+OUT_OF_TIME = "the time budget ran out"
+
 
 class OutOfTime(BaseException):
     """The check has reached its end. Not an Exception, so that nothing takes it for a failure of the job."""
 
     def __str__(self) -> str:
-        return "the time budget ran out"
+        return OUT_OF_TIME
 
 
 @dataclass(frozen=True)

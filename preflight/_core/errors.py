@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from preflight._core.report import Report
+    from preflight._core.settings import Script
 
 
 class ConfigError(ValueError):
@@ -28,6 +29,13 @@ class PreflightError(RuntimeError):
                 where = f" Samples: {', '.join(map(str, finding.samples[:10]))}." if finding.samples else ""
                 lines.append(f"{finding.severity} {finding.code}: {finding.message}{where}")
         return "\n".join(lines)
+
+
+class Restart(BaseException):
+    """A script executes itself, or another of this Python. That is run in its process, with what it has imported."""
+
+    def __init__(self, script: Script) -> None:
+        self.script = script
 
 
 class BatchUnavailable(Exception):

@@ -28,6 +28,8 @@ class Checks:
     real_steps: int | None = None  # None for as many as the budget allows
     writes: str = "auto"
     keep: tuple[str, ...] = ()
+    connect: tuple[str, ...] = ()
+    max_steps: int | None = None
 
     def ignores(self, finding: Finding) -> bool:
         if finding.code == "input-bound" and finding.severity == "error":

@@ -141,12 +141,12 @@ class ReportBuilder:
         if self._notes.is_bench:
             return None
         script = self._sections["script"]
+        if script and script.get("stopped"):
+            return "the script was stopped before its " + ("end" if script["steps"] else "first step")
         if not (self._sections["coverage"]["train"] or {}).get("scanned") and not (script and script["steps"]):
             return "no training sample was read" + ", and the script made no step" * bool(script)
-        if script and script.get("stopped") and not script["steps"]:
-            return "the script was stopped before its first step"
-        if self._checks.strict and script and not script["finished"]:
-            return "the script was not run to its end, and checks.strict is set"
+        if script and not script["finished"]:
+            return "the script did not reach its end"
         if self._checks.strict and not self.is_complete:
             return "not every sample was read, and checks.strict is set"
         if self._checks.strict and any(self._notes.unstepped.values()):

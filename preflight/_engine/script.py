@@ -16,7 +16,7 @@ from preflight._core.event_sink import Activity, EventSink
 from preflight._data.split import Split
 from preflight._engine.judge import Judge, isolated
 from preflight._engine.pipeline import check_data
-from preflight._engine.script_failure import report_failure
+from preflight._engine.script_failure import is_met_only_in_real_steps, report_failure
 from preflight._engine.script_learning import Learning
 from preflight._engine.script_resume import rehearse_preemption
 from preflight._loop.calls import Call
@@ -40,6 +40,7 @@ from preflight._stages.loader import check_loader, compare_with_step
 from preflight._stages.model import check_without_model
 from preflight._stages.pictures import record_pictures
 from preflight._stages.profile import record_profile
+from preflight._stages.script.held_back import unless_held_back
 from preflight._stages.script.launch import Launch
 from preflight._stages.script.loaders import Loaders, Met
 from preflight._stages.script.loop_trials import LoopTrials
@@ -52,7 +53,8 @@ from preflight._tensors.process_state import process_restored
 
 _LOGS = (GradientLog, ModeLog, OrderLog, RepeatLog, GraphLog, DescriptorLog, StateLog, LoadLog, LookupLog)
 _BAD_DATA = "its data has the errors above"
-_OF_ALL = ("finished", "stopped", "writes", "written_files", "written_bytes", "held_uploads")  # of its processes
+# What the first process knows better than the rank that has reported.
+_OF_ALL = ("finished", "stopped", "writes", "written_files", "written_bytes", "held_uploads", "kept_files")
 _SUPERVISORS_PATIENCE = 4  # times hang_s. It acts only where compiled code keeps every thread of this process waiting
 
 
@@ -71,7 +73,7 @@ class ScriptCheck(Follower):
         self._run.followers += [self, self._loaders, PileLog(self._run, launch.settings.machine)]
         self._run.followers += [log(self._run) for log in _LOGS]
         self._learning = Learning(self._run, self._settings, sink)
-        if launch.containment.method != "allow" and not launch.settings.checks.keep:  # or a real file might get holes
+        if launch.containment.method != "allow":  # or a real file might get holes
             self._run.followers.append(HollowSaves(self._run))
 
     def carry_out(self) -> None:
@@ -98,9 +100,14 @@ class ScriptCheck(Follower):
         self._sink.progress("replaying steps" if self._run.pace.is_replaying else "real steps", history.steps, None)
 
     def run_ends(self, ending: Ending) -> None:
-        if ending.is_finished:
+        containment = self._launch.containment
+        if ending.is_finished and not ending.is_at_max_steps:
             complete_rates(self._run.updates.schedules, self._run.history)
-        plan = plan_of(self._run, ending, self._launch.containment)
+            containment.publish(is_last=True)
+        containment.stop_publishing()  # a run that has broken off may have left half a file
+        if ending.own_failure:
+            self._sink.failed(ending.own_failure, is_fatal=False)
+        plan = plan_of(self._run, ending, containment)
         self._sink.record("script", **({key: plan[key] for key in _OF_ALL} if self._run.is_told_elsewhere else plan))
         if threading.current_thread() is not threading.main_thread():
             self._judge_the_run(ending, [], 0.0)
@@ -113,7 +120,13 @@ class ScriptCheck(Follower):
             return
         is_running = run.ending is None
         whole = run.pace.whole if is_running else budget.AFTER_A_SCRIPT.of(budget.current().end)
-        with run.paused(), process_restored(), budget.resuming(self._settings, whole), isolated("scan", sink):
+        with (
+            run.paused(),
+            process_restored(),
+            budget.resuming(self._settings, whole),
+            isolated("scan", sink),
+            unless_held_back(self._launch.containment, sink),
+        ):
             self._check_data(met, whole)
         if is_running and met.name and sink.standing.has_failed(met.name):
             run.stop(_BAD_DATA)
@@ -172,24 +185,41 @@ class ScriptCheck(Follower):
         ending = self._judge_the_run(ending, trials, run_s)
         if not run.is_told_elsewhere:
             with isolated("checkpoint", sink), budget.overtime():
-                rehearse_preemption(self._launch, run, ending, run_s, sink)
-        if self._settings.checks.real_steps is None and not self._settings.full and not sink.standing.has_any_failed:
+                rehearse_preemption(self._launch, run, ending, run_s, sink, self._report_further_run)
+        if not run.history.is_real and not sink.standing.has_any_failed and ending.failure is None:
             with isolated("real steps", sink):
-                self._look_for_divergence()
+                self._go_on_in_real_steps()
 
-    def _look_for_divergence(self) -> None:
-        if self._run.ending and self._run.ending.failure:
-            return  # the answer is wanted now
+    def _go_on_in_real_steps(self) -> None:
+        """Run the script again with no replay, for what only true values show, such as a loss that diverges."""
         run, sink, build_s = self._run, self._sink, self._build_s or 0
         seconds = budget.LOOKING_FOR_DIVERGENCE.of(run.pace.whole).left - build_s
-        if run.is_told_elsewhere or not is_worth_running(run.history, seconds):
+        left_out = (
+            f"divergence, or a crash that needs true values, was not looked for after step {run.history.made_up_from:,}"
+        )
+        if self._settings.checks.real_steps is not None or self._settings.full:
+            sink.skip("real steps", f"{left_out}, as was asked")
+            return
+        if run.is_told_elsewhere:
+            return
+        if not is_worth_running(run.history, seconds):
+            sink.skip("real steps", f"{left_out}: the time budget had no room for it")
             return
         sink.progress("real steps, to see whether training diverges", 0, None)
-        if (ending := run_real_steps(self._launch, seconds, build_s)) is None:
-            return
-        sink.record("script", real_steps=max(run.history.real_steps, ending.moment.step))
-        if ending.divergence:
-            report_failure(self._launch, run, ending, self._training_split(), False, seconds)
+        ending = run_real_steps(self._launch, seconds, build_s)
+        sink.record("script", second_run_steps=ending.moment.step)
+        if ending.own_failure:
+            sink.failed(ending.own_failure, is_fatal=False)
+        elif ending.divergence or is_met_only_in_real_steps(ending, run.history):
+            self._report_further_run(ending)
+        elif ending.moment.step <= (run.history.made_up_from or 0):
+            sink.skip("real steps", f"{left_out}: a second run came no further ({ending.failure or ending.reason})")
+
+    def _report_further_run(self, ending: Ending) -> None:
+        seconds = min(self._run.pace.seconds, ending.moment.after_s or self._run.pace.seconds)
+        with budget.overtime():
+            if reason := report_failure(self._launch, self._run, ending, self._training_split(), False, seconds):
+                self._sink.stop(f"in a further run, all of real steps, {reason}")
 
     def _training_split(self) -> Split:
         train = next((met.data.split for met in self._loaders.met if met.data and met.name == "train"), None)

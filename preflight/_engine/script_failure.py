@@ -6,11 +6,12 @@ import dataclasses
 
 from preflight._data.split import Split
 from preflight._loop.ending import Ending
+from preflight._loop.history import History
 from preflight._loop.run import Run
 from preflight._search.bisector import Fault
 from preflight._stages import evidence
 from preflight._stages.script.launch import Launch
-from preflight._stages.script.second_look import look_again
+from preflight._stages.script.second_look import STEPS_BEFORE, look_again
 from preflight._step.diagnose import Diagnosis
 
 _IN_A_STEP = ("step", "backward", "optimizer")
@@ -24,9 +25,12 @@ def report_failure(
     failure, history, sink = ending.failure, run.history, split.sink
     assert failure is not None
     what = f"{failure.source or 'it'} raised {failure}"
+    if ending.endless:
+        sink.observe(evidence.NeverEnds(ending.endless, failure, moment=ending.moment))
+        return None
     if ending.doing == "reading" and sink.standing.has_any_failed:
         return None  # the scan has named the samples
-    has_jumped = history.jumped_at is not None and ending.doing in _MAY_COME_OF_A_JUMP
+    has_jumped = history.jumped_at is not None and not ending.was_real and ending.doing in _MAY_COME_OF_A_JUMP
     if ending.doubt == "values" or (ending.doubt == "unconfirmed" and has_jumped):
         return f"{what}, which may come of the replayed values or the jumped steps, and so could not be verified"
     found = ending.diagnosis
@@ -49,7 +53,7 @@ def report_failure(
         failed = evidence.StepFailed(split, fault, failure, found, doing=ending.doing, moment=ending.moment)
         sink.observe(dataclasses.replace(failed, divergence=ending.divergence))
     else:
-        sink.observe(evidence.ScriptFailed(run, failure, ending.doing, moment=ending.moment))
+        sink.observe(evidence.ScriptFailed(run, failure, ending.doing, ending.escape, moment=ending.moment))
     return None
 
 
@@ -59,4 +63,17 @@ def _is_alike(again: Ending, first: Ending) -> bool:
     if first.failure.how == "nonfinite" or again.failure.how == "nonfinite":
         return again.failure.how == first.failure.how
     is_same_kind = again.failure.what == first.failure.what or again.bound is not None or again.was_watched
-    return is_same_kind and again.failure.source == first.failure.source
+    # Elsewhere in the run its steps were replayed, which may be all that makes it fail.
+    is_confirmed = (
+        again.was_real or abs(again.moment.step - first.moment.step) <= STEPS_BEFORE or again.doing == "saving"
+    )
+    return is_same_kind and is_confirmed and again.failure.source == first.failure.source
+
+
+def is_met_only_in_real_steps(ending: Ending, first: History) -> bool:
+    """Return whether a further run has failed where the first one's steps were replayed.
+
+    An earlier failure is of what only a further run meets, such as a port that the first one still holds.
+    """
+    is_later = first.made_up_from is not None and ending.moment.step >= first.made_up_from
+    return ending.failure is not None and ending.was_real and is_later

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import os
 import re
+from collections.abc import Callable
 
 from preflight._core import budget
 from preflight._core.event_sink import EventSink
 from preflight._core.words import listed
+from preflight._engine.script_failure import is_met_only_in_real_steps
 from preflight._loop.accounts import Account
 from preflight._loop.ending import Ending
 from preflight._loop.history import History
@@ -30,8 +32,10 @@ class _NotTried(Exception):
     """Its text says why."""
 
 
-def rehearse_preemption(launch: Launch, run: Run, ending: Ending, run_s: float, sink: EventSink) -> None:
-    """`run` is the uncut one, which has taken `run_s` after its build."""
+def rehearse_preemption(
+    launch: Launch, run: Run, ending: Ending, run_s: float, sink: EventSink, report: Callable[[Ending], None]
+) -> None:
+    """`run` is the uncut one, which has taken `run_s` after its build. `report` takes a crash that it did not meet."""
     history = run.history
     if not history.steps:
         return
@@ -44,14 +48,16 @@ def rehearse_preemption(launch: Launch, run: Run, ending: Ending, run_s: float, 
     try:
         if ending.failure or sink.standing.has_any_failed:
             raise _NotTried("the script fails without resuming")
-        sink.observe(_rehearse(launch, run, ending, run_s, sink))
+        sink.observe(_rehearse(launch, run, ending, run_s, sink, report))
     except _NotTried as why:
         sink.skip("checkpoint", f"resuming was not tried: {why}")
     except ForkLost as lost:
         sink.skip("checkpoint", f"resuming was not tried to its end: the script's process was lost ({lost})")
 
 
-def _rehearse(launch: Launch, run: Run, ending: Ending, run_s: float, sink: EventSink) -> evidence.Resumed:
+def _rehearse(
+    launch: Launch, run: Run, ending: Ending, run_s: float, sink: EventSink, report: Callable[[Ending], None]
+) -> evidence.Resumed:
     history, settings, more_args = run.history, launch.settings, launch.script.resume_args
     written = [write.path for write in launch.containment.writes()]
     if launch.containment.method == "allow":
@@ -69,6 +75,8 @@ def _rehearse(launch: Launch, run: Run, ending: Ending, run_s: float, sink: Even
     sink.progress("running the script to a checkpoint, to cut it off there", 0, None)
     cut = run_to_the_cut(launch, step, awaited, seconds, is_real)
     if cut.ending is not None:
+        if is_met_only_in_real_steps(cut.ending, history):
+            report(cut.ending)
         raise _NotTried(_why_uncut(cut, awaited))
     at = cut.checkpoints[-1].state.step
 

@@ -6,23 +6,29 @@ import itertools
 import os
 from typing import Any
 
+from preflight._core.budget import OUT_OF_TIME
 from preflight._core.words import counted, duration, listed, size
 
 
 def steps_in_words(script: dict[str, Any]) -> str:
-    steps, real = script["steps"], script["real_steps"]
-    words = counted(steps, "step")
+    steps, real, planned = script["steps"], script["real_steps"], script.get("planned_steps")
+    words = f"{steps:,} of {planned:,} steps" if script.get("stopped") and planned else counted(steps, "step")
     if steps:
         words += ", all real" if real >= steps else f", {real:,} of them real"
-    if script.get("cut_streams"):
-        return f"{words}, and not to the stream's end"
-    return words if script["finished"] or not script.get("stopped") else f"{words}, and not to the script's end"
+    if script.get("at_max_steps"):
+        return f"{words}, to checks.max_steps"
+    return f"{words}, and not to the stream's end" if script.get("cut_streams") else words
 
 
 def rows(script: dict[str, Any]) -> list[tuple[str, list[str]]]:
     if "contained_by" not in script:  # its process was lost
         return []
-    entries = {"run": _run(script), "rate": [_course(curve) for curve in script["rates"]], "writes": _writes(script)}
+    courses = [_course(curve, script["finished"]) for curve in script["rates"]]
+    entries = {"stopped": _stop(script), "run": _run(script), "rate": courses, "writes": _writes(script)}
+    if count := script.get("kept_files"):
+        entries["kept"] = [f"{counted(count, 'new file')} in the folders of checks.keep"]
+    if count := script.get("second_run_steps"):
+        entries["real"] = [f"a second run, with no replay, made {counted(count, 'step')}"]
     if script["jumped_batches"]:
         batches = counted(script["jumped_batches"], "batch", "batches")
         entries["jumped"] = [
@@ -34,8 +40,22 @@ def rows(script: dict[str, Any]) -> list[tuple[str, list[str]]]:
     if step := script.get("cut_at"):
         entries["resume"] = [f"cut off after the checkpoint of step {step:,}, and started again"]
     if script["held_uploads"]:
-        entries["uploads"] = [f"held back: {listed(script['held_uploads'], 4)}"]
+        entries["held"] = [f"held back: {listed(script['held_uploads'], 8)}"]
     return [(label, lines) for label, lines in entries.items() if lines]
+
+
+def _stop(script: dict[str, Any]) -> list[str]:
+    """Say why a script was stopped short of its end, and what to set."""
+    if not (reason := script.get("stopped")):
+        return []
+    lines = [f"at step {script['steps']:,}: {reason}"]
+    if reason.startswith(OUT_OF_TIME):
+        lines.append("raise checks.budget_s, or use --full")
+        if script["steps"] and not script.get("planned_steps"):
+            lines[-1] += ". If it trains until it is stopped, set checks.max_steps to the step that counts as its end"
+    elif "not be verified" in reason or "did not repeat" in reason:
+        lines.append("to make the steps up to there real, set checks.real_steps above it, and raise checks.budget_s")
+    return lines
 
 
 def _run(script: dict[str, Any]) -> list[str]:
@@ -43,7 +63,7 @@ def _run(script: dict[str, Any]) -> list[str]:
         return []
     epochs, each = script["epochs"], script["epoch_steps"]
     parts = [
-        f"{counted(epochs, 'epoch')} of {counted(each, 'step')}"
+        f"{counted(epochs, 'epoch')}{'' if script['finished'] else ' begun,'} of {counted(each, 'step')}"
         if epochs and each
         else counted(script["steps"], "step")
     ]
@@ -58,10 +78,12 @@ def _run(script: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _course(curve: list[list[float]]) -> str:
+def _course(curve: list[list[float]], is_whole: bool) -> str:
     rates = [rate for _, rate in curve]
     turns = dict.fromkeys(rate for rate in rates if rate in (max(rates), min(rates)))
     points = [point for point, _ in itertools.groupby(f"{rate:.2g}" for rate in (rates[0], *turns, rates[-1]))]
+    if not is_whole:
+        return " to ".join(points) + ", so far"
     return f"{points[0]} throughout" if len(points) == 1 else " to ".join(points)
 
 
@@ -73,6 +95,7 @@ def _writes(script: dict[str, Any]) -> list[str]:
     folder = os.path.commonpath(paths) if count > 1 and is_one_kind else ""
     where = f"under {os.path.join(folder, '')}" if folder else listed(paths, 3, count)
     saves = f", after {counted(script['checkpoint_count'], 'save')}" if script["checkpoint_count"] > 1 else ""
+    saves += "" if script["finished"] else ", so far"
     return [f"{counted(count, 'file')}, {size(script['written_bytes'])}{saves}: {where} (none was kept)"]
 
 

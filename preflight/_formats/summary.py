@@ -122,8 +122,9 @@ def closing(report: Report) -> list[tuple[str, list[str]]]:
         rows += _tuning(tuning, sections["recommended"], report._notes.from_hook)
     if memory := sections["memory"]:
         rows.append(("memory", _memory(memory)))
-    if sections["skipped"]:
-        rows.append(("skipped", [f"{entry['check']}: {entry['reason']}" for entry in sections["skipped"]]))
+    has_own_row = bool(script and script.get("stopped") and "contained_by" in script)
+    if skipped := [entry for entry in sections["skipped"] if not (has_own_row and entry["check"] == "script")]:
+        rows.append(("skipped", [f"{entry['check']}: {entry['reason']}" for entry in skipped]))
     if ignored := report._notes.ignored:
         rows.append(("ignored", [worded_for(report, f"{counted(ignored, 'finding')}, by checks.ignore")]))
     return rows

@@ -14,11 +14,12 @@ import torch
 from torch.nn import functional
 
 from preflight._core.failure import is_users
+from preflight._loop.crashes import Crashes
 from preflight._loop.history import History
 from preflight._loop.kept import LARGE
 from preflight._loop.networks import Networks
 from preflight._loop.pace import Pace
-from preflight._loop.replay import MadeUpGradients, Replayer, key_of
+from preflight._loop.replay import MadeUpGradients, Recording, Replayer, key_of
 from preflight._system.patch import Patch, patched
 from preflight._tensors.torch_internals import BACKWARD_ENTRY, MODULE_CALL, has_forward_hooks, is_being_transformed
 
@@ -28,6 +29,7 @@ _LOSSES = (
 )
 # What an average of the weights, or an update by hand, is written with.
 _IN_PLACE = ("mul_", "add_", "sub_", "lerp_")
+_STALE_AFTER = 2  # times the step at which a call was last computed, within one epoch
 
 
 @dataclass(slots=True)
@@ -48,6 +50,7 @@ class Host(Protocol):
     history: History
     networks: Networks
     pace: Pace
+    crashes: Crashes
 
     def is_following(self) -> bool: ...
 
@@ -90,6 +93,7 @@ class Calls:
         self.replayer.forget()
         if "grad" not in vars(torch.nn.Parameter):
             self._stack.enter_context(self.gradients.offered())
+            self._stack.enter_context(patched(map(self._wanting_a_gradient, ("retain_grad", "register_hook"))))
 
     def end_step(self) -> None:
         self.is_step_real = self._has_real_graph = False
@@ -100,10 +104,13 @@ class Calls:
         contents, inputs = host.networks.contents_of(module), list[torch.Tensor]()
         site = id(module), _calling_line(), module.training, torch.is_grad_enabled()
         with host.unwatched():
-            form = key_of((args, kwargs), inputs)
-            key = None if form is None else (site, form, contents.state(), torch.is_autocast_enabled())
-        recording = self.replayer.find(key)
-        if recording and host.pace.is_replaying and not self._has_real_graph and not self.computes_everything:
+            switches, numbers = host.networks.switches_of(module), list[float]()
+            form, (path, own_numbers) = key_of((args, kwargs), inputs, numbers), switches.state()
+            state = contents.state(), path, tuple(map(switches.place_of, numbers)), torch.is_autocast_enabled()
+            key = None if form is None else (site, form, state)
+        recording, exact = self.replayer.find(key), (own_numbers, tuple(numbers))
+        is_due = self._has_real_graph or self.computes_everything or (recording and self._is_stale(recording, exact))
+        if recording and host.pace.is_replaying and not is_due:
             inputs += [each for each in contents.parameters if each.requires_grad] if self._attaches_parameters else []
             call = Call(module, args, kwargs, site, False, True, recording.seconds)
             return host.make_call(call, lambda: self.replayer.give(recording, inputs))
@@ -121,9 +128,28 @@ class Calls:
             self.is_step_real = True
             self._has_real_graph |= module.training
         output = host.make_call(call, make)
+        if computed := self.replayer.find(key):
+            computed.numbers, computed.passes, computed.steps = exact, host.history.passes, host.history.steps
         if host.pace.is_replaying:
             host.pace.novelties.left_s -= call.seconds
         return output
+
+    def _is_stale(self, recording: Recording, numbers: Hashable) -> bool:
+        """A number may also index or count. So a call whose numbers have changed is computed again now and then."""
+        if recording.numbers == numbers:
+            return False
+        history = self._host.history
+        is_later = history.passes != recording.passes or history.steps > _STALE_AFTER * recording.steps
+        return is_later and self._host.pace.has_time_to_refresh()
+
+    def _wanting_a_gradient(self, name: str) -> Patch:
+        real = getattr(torch.Tensor, name)
+
+        def ask(tensor: torch.Tensor, *args: Any) -> Any:
+            self.replayer.has_leaf_inputs |= not self.is_inside and not tensor.is_leaf
+            return real(tensor, *args)
+
+        return torch.Tensor, name, ask
 
     def _backward(self, engine: Callable[..., Any]) -> Callable[..., Any]:
         def run_backward(*args: Any, **kwargs: Any) -> Any:
@@ -134,13 +160,16 @@ class Calls:
             if not kwargs.get("accumulate_grad"):  # torch.autograd.grad, whose fifth argument is what it is asked for
                 self._attaches_parameters |= any(isinstance(each, torch.nn.Parameter) for each in args[4])
             elif host.pace.is_replaying and not self.is_step_real and not host.history.is_real:
-                self.gradients.are_due = True
+                self.gradients.give()
                 self._take_shortcuts()
                 if not self.replayer.has_leaf_inputs:
                     return ()
             started, self.is_inside = time.monotonic(), True
             try:
                 return engine(*args, **kwargs)
+            except Exception as error:
+                host.crashes.note(error)
+                raise
             finally:
                 self.is_inside = False
                 if kwargs.get("accumulate_grad"):
@@ -181,7 +210,7 @@ class Calls:
             inputs: list[torch.Tensor] = []
             if not args or not self._is_made_up(args[0]) or not args[0].requires_grad:
                 return real(*args, **kwargs)
-            form = key_of((args, kwargs), inputs)
+            form = key_of((args, kwargs), inputs, [])
             key = None if form is None else (real, _calling_line(), form)
             if recording := self.replayer.find(key):
                 return self.replayer.give(recording, inputs)

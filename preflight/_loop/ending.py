@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from preflight._device.meta import Oversized
 from preflight._loop.divergence import Divergence
+from preflight._loop.endless import EndlessPass
 from preflight._loop.history import Moment
 from preflight._step.bounds import Bound
 from preflight._step.diagnose import Diagnosis
@@ -48,6 +49,10 @@ class Ending:
     oversized: Oversized | None = None  # the model that it was stopped short of
     is_by_overseer: bool = False  # and not at a batch or a call
     was_watched: bool = False  # the failing call went through the trace, which may itself be what it cannot take
+    is_at_max_steps: bool = False  # which counts as its end
+    endless: EndlessPass | None = None
+    escape: str | None = None  # how the process outlives the failure, such as "in a thread"
+    own_failure: str | None = None  # preflight's traceback
 
     @classmethod
     def lost(cls, failure: StepFailure) -> Ending:

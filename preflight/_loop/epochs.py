@@ -3,30 +3,64 @@
 from __future__ import annotations
 
 import ast
+import itertools
+import math
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
+from preflight._core import debug
 from preflight._core.failure import is_users
-from preflight._loop.places import statements_at, users_frames
+from preflight._loop.places import statements_at, users_frames, variables_of
 from preflight._tensors.objects import attributes
 
 _EPOCH_COUNT = re.compile(r"(n_?|num_?|nb_|max_?|total_)?(train_)?epochs", re.IGNORECASE)
 _STEP_COUNT = re.compile(r"(n_?|num_?|max_?|total_)?(train_|training_)?(steps|iters|iterations)", re.IGNORECASE)
-_LITERAL_RANGE = re.compile(r"range\(((?P<start>\d+), )?(?P<stop>\d+)\)")
+_PROGRESS_BARS = ("tqdm", "track", "enumerate")
+_HARMLESS_CALLS = ("int", "len", "min", "max")  # a range's bounds are worked out again only if they call no others
 _TRAINERS = ("lightning.", "pytorch_lightning.", "transformers.")
 
 
 def stated_epochs() -> int | None:
-    """Guess the number of epochs from the names of variables. It serves only to share the time out."""
-    return _stated(_EPOCH_COUNT) or _epochs_as_written()
+    """Return the length of the running `for` over a range that has the loop over the batches in it.
+
+    Where there is none, as under a trainer, it is guessed from the names of variables.
+    """
+    loops = list(_running_loops())
+    named = [
+        count for loop, count in loops if "epoch" in f"{ast.unparse(loop.target)} {ast.unparse(loop.iter)}".lower()
+    ]
+    around_the_batches = [outer for (_, inner), (_, outer) in itertools.pairwise(loops) if inner is None]
+    return next(filter(None, named + around_the_batches), None) or _stated(_EPOCH_COUNT)
 
 
 def stated_steps() -> int | None:
-    """Guess the number of steps in the same way, for a loop that has no epochs."""
-    return _stated(_STEP_COUNT)
+    """Return the number of steps in the same way, for a loop that has no loader's epochs."""
+    counts = [count for _, count in _running_loops()]
+    return math.prod(filter(None, counts)) if counts and all(counts) else _stated(_STEP_COUNT)
+
+
+def _running_loops() -> Iterator[tuple[ast.For, int | None]]:
+    """Yield the user's `for` loops, the innermost first, each with its length if it is over a range."""
+    for frame in users_frames():
+        for loop in reversed(list(statements_at(frame, frame.f_lineno))):
+            if isinstance(loop, ast.For):
+                yield loop, _length_of(loop.iter, frame)
+
+
+def _length_of(source: ast.expr, frame: FrameType) -> int | None:
+    while isinstance(source, ast.Call) and ast.unparse(source.func).endswith(_PROGRESS_BARS) and source.args:
+        source = source.args[0]
+    if not isinstance(source, ast.Call) or not ast.unparse(source.func).endswith("range"):
+        return None
+    calls = (node for bound in source.args for node in ast.walk(bound) if isinstance(node, ast.Call | ast.NamedExpr))
+    if all(isinstance(call, ast.Call) and ast.unparse(call.func) in _HARMLESS_CALLS for call in calls):
+        with debug.suppress(Exception):
+            variables = frame.f_globals | variables_of(frame)
+            return len(range(*(eval(ast.unparse(bound), variables) for bound in source.args)))
+    return None
 
 
 def _stated(names: re.Pattern[str]) -> int | None:
@@ -40,16 +74,6 @@ def _stated(names: re.Pattern[str]) -> int | None:
             for name, value in table.items():
                 if type(value) is int and value > 0 and type(name) is str and names.fullmatch(name):
                     return value
-    return None
-
-
-def _epochs_as_written() -> int | None:
-    """Return the number in a running `for epoch in range(90)`."""
-    for frame in users_frames():
-        for loop in statements_at(frame, frame.f_lineno):
-            if isinstance(loop, ast.For) and ast.unparse(loop.target) == "epoch":
-                if found := _LITERAL_RANGE.fullmatch(ast.unparse(loop.iter)):
-                    return int(found["stop"]) - int(found["start"] or 0)
     return None
 
 

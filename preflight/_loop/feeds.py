@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn, Protocol
 
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from preflight._core import debug
+from preflight._loop.endless import EndlessPass, endless_loop_of, waiting_loops
 from preflight._loop.epochs import tell_of_jump
 from preflight._loop.kept import Kept, form_of
 from preflight._loop.pace import Pace
@@ -21,6 +23,16 @@ _MOST_KEPT_BYTES = 2**28  # of one loader's batches. Past it, only their small f
 _LEAST_BATCHES = 2  # of a shortened epoch, before its last
 
 
+@dataclass(frozen=True)
+class Opening:
+    """How a pass over a loader begins."""
+
+    make: Callable[[DataLoader], Any]  # gives the real iterator
+    has_state: bool = False  # the loader asks its iterator for a `state_dict`
+    served: int = 0  # of a pass that is resumed
+    has_ended: bool = False
+
+
 class Source:
     """What outlasts one pass over a loader."""
 
@@ -28,9 +40,12 @@ class Source:
         self.is_stream = isinstance(loader.dataset, IterableDataset)
         self.role: Role | None = None
         self.is_counted = False
-        self.batch_count = _length_of(loader)
+        self.batch_count = self.stated_count = _length_of(loader)
+        self.endless_loop = endless_loop_of(loader.dataset) if self.is_stream else None
+        self.has_ended = False  # once, for real. Until then a stream's length is only what it says
         self.by_size: dict[int | None, Kept] = {}  # a stream's is under None
         self.by_position: dict[int, Kept] = {}  # of a loader that validates, whose batches may each count
+        self.state: dict[str, Any] = {}  # the latest of a StatefulDataLoader's real iterator
         self._kept_bytes = 0
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         sampler = getattr(getattr(loader.batch_sampler, "batch_sampler", None), "sampler", sampler)  # Accelerate's
@@ -58,19 +73,44 @@ class Host(Protocol):
 
     def jumped(self, feed: Feed, batches: int) -> None: ...
 
+    def stop(self, reason: str) -> NoReturn: ...
+
+    def fail(self, error: Exception) -> NoReturn: ...
+
+    def own_work(self) -> contextlib.AbstractContextManager[None]: ...
+
 
 class Feed:
     """A DataLoader's iterator. It gives real batches, and during replay kept ones, with the true count and sizes."""
 
-    def __init__(self, loader: DataLoader, source: Source, host: Host) -> None:
-        self.loader, self.source, self._host = loader, source, host
+    SERVED, FINISHED = "preflight_served", "_iterator_finished"  # keys of its state
+
+    def __init__(self, loader: DataLoader, source: Source, host: Host, opening: Opening) -> None:
+        self.loader, self.source, self._host, self._opening = loader, source, host, opening
         self._tap = _Tap(index_sampler_of(loader))
         self._real: Any = None
-        self._reset(loader)
+        self._reset(loader, opening.served)
+        self.has_ended = opening.has_ended
 
-    def _reset(self, loader: DataLoader) -> None:
+    @property
+    def _finished(self) -> bool:
+        """A StatefulDataLoader asks this, by this name."""
+        return self.has_ended
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the real iterator's last state, with the position that replay has come to."""
+        self._note_state()
+        return self.source.state | {self.SERVED: self.served, self.FINISHED: self.has_ended}
+
+    def _note_state(self) -> None:
+        if self._opening.has_state and self._real is not None:
+            with self._host.reading():
+                self.source.state = self._real.state_dict()
+
+    def _reset(self, loader: DataLoader, served: int = 0) -> None:
         """Begin a pass. A loader with persistent workers calls this, by this name, for each after the first."""
-        self.served = 0
+        self.served = self.first = served
+        self._tap.first = 0 if self.source.is_stream else served
         self.indices: Any = None  # of the last batch
         self.has_ended = self.is_counted = False
         pace = self._host.pace
@@ -80,7 +120,7 @@ class Feed:
             return
         with self._host.reading(), pace.novelties.paying() if pace.is_replaying else contextlib.nullcontext():
             if self._real is None:
-                self._real = make_iterator(loader, None if self.source.is_stream else self._tap)
+                self._real = make_iterator(loader, None if self.source.is_stream else self._tap, self._opening.make)
             else:
                 self._real._reset(loader)
 
@@ -118,7 +158,20 @@ class Feed:
         else:
             batch = self._replayed()
         self.served += 1
+        if self.source.is_stream and self.served > (self.source.batch_count or self.served):
+            self.source.batch_count = None  # it goes on past its length
+            self._require_an_end()
         return batch
+
+    def _require_an_end(self) -> bool:
+        """Raise if the script waits for the end of a stream that has none. Return whether it is only to be stopped."""
+        source = self.source
+        if not source.endless_loop or not (loops := waiting_loops()):
+            return False
+        if self._host.pace.max_steps is None and (loops > 1 or source.stated_count):
+            name = type(self.loader.dataset).__name__
+            self._host.fail(EndlessPass(name, source.endless_loop, source.stated_count, self.served))
+        return True
 
     def leave_workers(self) -> None:
         """Go on without the real iterator, in a fork of the process that its workers belong to."""
@@ -140,7 +193,7 @@ class Feed:
     def _must_be_counted(self) -> bool:
         """Return whether a stream is read on during replay, only to learn where it ends."""
         source, pace = self.source, self._host.pace
-        is_unknown = source.is_stream and source.batch_count is None and source.role != "val"
+        is_unknown = source.is_stream and not (source.has_ended or source.endless_loop) and source.role != "val"
         return is_unknown and pace.has_time_to_count() and not pace.is_time_to_jump()
 
     def _read(self) -> Any:
@@ -148,7 +201,7 @@ class Feed:
             try:
                 batch = next(self._real)
             except StopIteration:
-                self.source.batch_count = self.served
+                self.source.batch_count, self.source.has_ended = self.served, True
                 raise
         self.indices = self._tap.pending.popleft() if self._tap.pending else None
         return batch
@@ -171,13 +224,14 @@ class Feed:
     def _replayed(self, workers: int = 1) -> Any:
         source, pace = self.source, self._host.pace
         if self._real is not None:
+            self._note_state()
             with self._host.reading(), pace.novelties.paying():
                 self._real = None  # this ends its workers
         if self.served >= _LEAST_BATCHES and source.role and pace.is_time_to_jump():
             self._jump()
         if not source.is_stream:
             self.indices = self._tap.draw()
-        elif self.served >= (source.batch_count or (self.served if source.role == "val" else self.served + 1)):
+        elif self._is_at_the_streams_end():
             raise StopIteration
         # Each new shape costs a real call.
         if (kept := source.by_position.get(self.served)) and source.role != "train":
@@ -187,6 +241,12 @@ class Feed:
             with pace.novelties.paying():
                 self._keep(next(self._alone([self.indices], workers)))
         return source.by_size[self._size].give()
+
+    def _is_at_the_streams_end(self) -> bool:
+        source = self.source
+        if source.batch_count:
+            return self.served >= source.batch_count and not source.endless_loop
+        return source.role == "val" and not self._require_an_end()
 
     def _alone(self, batches: list[Any] | None, workers: int) -> Iterator[Any]:
         """Read chosen batches, or a stream's first, as the loader would."""
@@ -205,8 +265,10 @@ class Feed:
         """Leave out all but the last batch of the pass."""
         source = self.source
         if source.batch_count is None and source.is_stream and source.role == "train":
-            if not self._host.pace.is_time_to_cut():
+            if not self._host.pace.is_time_to_cut() or self._require_an_end():
                 return
+            if source.stated_count and waiting_loops():
+                self._host.stop(f"its stream goes on past its length of {source.stated_count:,} batches")
             self._host.jumped(self, 0)
             raise StopIteration
         count = (source.batch_count or 0) - self.served - 1 - self._host.pace.spare_batches
@@ -217,7 +279,8 @@ class Feed:
             self.served += count
             self._host.jumped(self, count)
             if source.role == "train":
-                tell_of_jump(count)
+                with self._host.own_work():
+                    tell_of_jump(count)
 
 
 class _Tap:
@@ -227,6 +290,7 @@ class _Tap:
         self._sampler = sampler
         self._drawing: Iterator[Any] = iter(())
         self.pending: deque[Any] = deque()
+        self.first = 0  # the batches that a resumed pass has behind it
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -234,6 +298,7 @@ class _Tap:
     def __iter__(self) -> _Tap:
         self._drawing = iter(self._sampler)
         self.pending.clear()
+        self.skip(self.first)
         return self
 
     def __next__(self) -> Any:
@@ -244,8 +309,9 @@ class _Tap:
         return self.pending.popleft() if self.pending else next(self._drawing)
 
     def skip(self, count: int) -> None:
-        for _ in range(count):
-            self.draw()
+        with contextlib.suppress(StopIteration):
+            for _ in range(count):
+                self.draw()
 
 
 def _length_of(loader: DataLoader) -> int | None:

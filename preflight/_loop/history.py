@@ -44,6 +44,7 @@ class History:
     calls: int = 0
     backwards: int = 0
     differentiations: int = 0  # every use of a graph: also by torch.autograd.grad, and inside a network
+    passes: int = 0  # over any loader
     epochs: int = 0  # that have begun
     stated_epochs: int | None = None  # as the script's own variables give them
     stated_steps: int | None = None
@@ -59,6 +60,11 @@ class History:
     @property
     def is_real(self) -> bool:
         return self.made_up_from is None
+
+    @property
+    def planned_steps(self) -> int | None:
+        """The steps of the whole run, as far as the script's loops or variables tell."""
+        return (self.stated_epochs or 0) * (self.epoch_steps or 0) or self.stated_steps
 
     def now(self) -> Moment:
         after_s = None if self.step_s is None else self.steps * self.step_s + self.evaluation_s

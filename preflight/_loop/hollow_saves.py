@@ -6,6 +6,7 @@ Such a file has its true size, keys and small values, and loads with zeros for w
 from __future__ import annotations
 
 import functools
+import traceback
 from typing import Any
 
 from preflight._loop.follower import Follower
@@ -28,7 +29,7 @@ class HollowSaves(Follower):
 
         @functools.wraps(real)
         def save(value: Any, archive: Any, *args: Any, **kwargs: Any) -> Any:
-            is_hollow = self._run.is_following() and self._is_due()
+            is_hollow = self._run.is_following() and not _is_called_by_torch() and self._is_due()
             return real(value, _Hollow(archive) if is_hollow else archive, *args, **kwargs)
 
         return [(*ARCHIVE_SAVING, save)]
@@ -39,6 +40,12 @@ class HollowSaves(Follower):
             return False
         self._is_on = self._is_on or self._run.pace.is_time_to_jump()
         return self._is_on
+
+
+def _is_called_by_torch() -> bool:
+    """A distributed checkpoint holds many archives in one stream, which cannot skip a hole."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    return any(module.startswith("torch.distributed.checkpoint") for module in modules)
 
 
 class _Hollow:

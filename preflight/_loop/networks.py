@@ -12,6 +12,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from preflight._loop.places import users_frames
+from preflight._loop.switches import Switches
 from preflight._tensors.objects import attributes
 from preflight._tensors.torch_internals import forward_hook_tables
 
@@ -23,6 +24,7 @@ class Contents:
     parameters: list[torch.nn.Parameter]
     layers: list[torch.nn.Module]  # without the module itself, which could then never be freed
     hook_tables: list[Any]
+    switches: Switches
 
     def state(self) -> Hashable:
         """Return what decides the course of a call, apart from its arguments."""
@@ -45,11 +47,19 @@ class Networks:
         if (contents := self._contents.get(module)) is None:
             layers = list(module.modules())
             tables = [table for layer in layers for table in forward_hook_tables(layer)]
-            contents = self._contents[module] = Contents(list(module.parameters()), layers[1:], tables)
+            contents = self._contents[module] = Contents(
+                list(module.parameters()), layers[1:], tables, Switches(layers)
+            )
             self._shapes.update(each.shape for each in contents.parameters if not is_lazy(each))
             if contents.parameters and self.takes_more and module not in self.names:
                 self._add(module)
         return contents
+
+    def switches_of(self, module: torch.nn.Module) -> Switches:
+        contents = self.contents_of(module)
+        if contents.switches.is_outdated:
+            contents.switches = Switches([module, *contents.layers])
+        return contents.switches
 
     def is_like_a_weight(self, tensor: torch.Tensor) -> bool:
         """Return whether a tensor has the shape of some parameter, as its average or its momentum does."""

@@ -15,11 +15,12 @@ from types import FrameType
 import psutil
 
 from preflight._core import budget, debug
+from preflight._core.budget import OUT_OF_TIME
 from preflight._core.deadline import Deadline, StallTimer
 from preflight._core.failure import users_line
 from preflight._core.words import size
 from preflight._loop.ending import Ending, Stop
-from preflight._loop.run import OUT_OF_TIME, Run
+from preflight._loop.run import Run
 from preflight._step.failures import StepFailure, frames_above
 from preflight._system.containment.contain import Containment
 from preflight._system.watchdog import STOPPING
@@ -85,6 +86,8 @@ class _Overseer:
         # An import may come over a network, where waiting shows no work.
         if idle_s > (self._hang_s if run.pace.has_started else max(self._hang_s, budget.IMPORT_WAIT_S / 2)):
             failure = StepFailure("hang", f"it has done no work for {idle_s:.0f} s", "", frames_above(frame))
+            if missed := self._containment.missed(run.progressed_at):
+                return Ending(now, f"it waits{at}, after {missed}", is_by_overseer=True)
             return Ending(now, None, failure, "reading" if run.is_reading else "other", is_by_overseer=True)
         if idle_s > 2 * _LOOK_S:
             return None  # it may prove to be a hang
@@ -102,8 +105,8 @@ class _Overseer:
         for process in (root, *root.children(recursive=True)):
             with debug.suppress(psutil.Error):
                 seconds += sum(process.cpu_times()[:4])
-                counters = process.io_counters()
-                moved += counters.read_bytes + counters.write_bytes
+                if hasattr(process, "io_counters"):  # macOS has none
+                    moved += process.io_counters().read_bytes + process.io_counters().write_bytes
                 moved += time.monotonic_ns() if process.status() == psutil.STATUS_DISK_SLEEP else 0
         (earlier_seconds, earlier_moved, then), self._work = self._work, (seconds, moved, time.monotonic())
         return moved != earlier_moved or abs(seconds - earlier_seconds) > _BUSY_SHARE * (time.monotonic() - then)

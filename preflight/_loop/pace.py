@@ -61,6 +61,7 @@ class Pace:
         self.counting = Purse(min(seconds, Checks.budget_s) * budget.READING_A_STREAM.fraction)
         self.epoch_batches: int | None = None
         self.lockstep: Lockstep | None = None
+        self.max_steps: int | None = None  # the step that counts as the script's end
         self.heads_for_the_end = True  # or else for some earlier step
         self._turn_s = _LEAST_TURN_S
         self._epoch_ended_at: float | None = None
@@ -82,14 +83,14 @@ class Pace:
         """Make every step from here on real, for as long as it takes."""
         self.has_started, self.is_replaying, self._real_steps = True, False, sys.maxsize
         self.seconds, self.whole, self.end = math.inf, Deadline(), Deadline()
-        self.lockstep = None
+        self.lockstep = self.max_steps = None
 
     def is_time_to_stop(self) -> bool:
         """Return whether the time is up. A replayed run whose end is near gets a little longer to reach it."""
         if not self.end.passed:
             return False
         history = self._history
-        steps = (history.stated_epochs or 0) * (history.epoch_steps or 0) or history.stated_steps or 0
+        steps = history.planned_steps or 0
         is_near = self.is_replaying and self.heads_for_the_end and _NEARLY_DONE * steps <= history.steps <= steps
         return not is_near or self._finish.passed
 
@@ -101,11 +102,20 @@ class Pace:
 
     def is_time_to_cut(self) -> bool:
         """Return whether to end a stream of unknown length. If it is the whole run, that waits for the last moment."""
+        if self.max_steps and not self._history.stated_epochs:
+            return False
         return bool(self.lockstep or self._history.stated_epochs) or self._history.epochs > 1 or self.is_late()
 
     def has_time_to_renew(self) -> bool:
         """Return whether a pass begins with a real batch. The last epoch's does, as a curriculum peaks there."""
         return self.novelties.has_time or self._history.epochs + 1 == self._history.stated_epochs
+
+    def has_time_to_refresh(self) -> bool:
+        """Return whether a call is computed only because its numbers have changed. New shapes come first."""
+        return (
+            self._history.epochs + 1 == self._history.stated_epochs
+            or self.novelties.left_s > self.seconds * budget.NOVELTIES.fraction / 2
+        )
 
     def has_time_to_count(self) -> bool:
         return self.lockstep.counts if self.lockstep else self.counting.has_time

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
 import linecache
 import re
@@ -78,6 +79,11 @@ def _leaves_by_a_count(branch: ast.If) -> bool:
 
 
 def tree_of(frame: FrameType) -> ast.Module:
+    return tree_of_file(frame.f_code.co_filename)
+
+
+@functools.lru_cache(maxsize=64)
+def tree_of_file(file: str) -> ast.Module:
     with debug.suppress(SyntaxError, ValueError):  # it has been edited since it was loaded
-        return ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+        return ast.parse("".join(linecache.getlines(file)))
     return ast.Module([], [])

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
 from preflight._core import debug
@@ -32,6 +34,9 @@ class Recording:
     output: Kept
     seconds: float
     hooked: list[tuple[torch.nn.Module, Kept]] = field(default_factory=list)  # with (args, kwargs, output)
+    numbers: Hashable = None  # among its arguments and attributes, when it was last computed
+    passes: int = 0  # over any loader, and steps, that had begun then
+    steps: int = 0
 
 
 class Replayer:
@@ -102,14 +107,17 @@ class _Attached(torch.autograd.Function):
         return None, *made_up
 
 
-def key_of(arguments: Any, differentiable: list[torch.Tensor]) -> Hashable:
-    """Return what two calls must share to have outputs of one form, or None. Lists the inputs that need a gradient."""
+def key_of(arguments: Any, differentiable: list[torch.Tensor], numbers: list[float]) -> Hashable:
+    """Return what two calls must share to have outputs of one form, or None.
+
+    Lists the inputs that need a gradient, and the arguments that are numbers.
+    """
     with contextlib.suppress(_Unkeyed):
-        return _key(arguments, differentiable, 0)
+        return _key(arguments, differentiable, numbers, 0)
     return None
 
 
-def _key(value: Any, differentiable: list[torch.Tensor], depth: int) -> Hashable:
+def _key(value: Any, differentiable: list[torch.Tensor], numbers: list[float], depth: int) -> Hashable:
     if isinstance(value, torch.Tensor):
         if value.is_nested:
             raise _Unkeyed
@@ -120,24 +128,38 @@ def _key(value: Any, differentiable: list[torch.Tensor], depth: int) -> Hashable
         return value
     if isinstance(value, str):
         return value if depth <= 2 else str  # an argument may choose a branch, and a caption does not
-    if isinstance(value, int | float):
+    if isinstance(value, int | float | np.integer | np.floating):
+        numbers += [float(value)] if depth <= 2 else []  # those in a list are data
         return id(type(value))
     if isinstance(value, tuple | list) and depth < MOST_DEPTH:
-        return len(value), *(_key(item, differentiable, depth + 1) for item in value[:_MOST_ITEMS])
+        return len(value), *(_key(item, differentiable, numbers, depth + 1) for item in value[:_MOST_ITEMS])
     if depth < MOST_DEPTH and (parts := children(value)) is not None:
-        return tuple((name, _key(part, differentiable, depth + 1)) for name, part in parts.items())
+        return tuple((name, _key(part, differentiable, numbers, depth + 1)) for name, part in parts.items())
     if not torch.is_grad_enabled():
         raise _Unkeyed
     return id(type(value)), getattr(value, "shape", None)
 
 
 class MadeUpGradients:
-    """After a replayed backward, the script's own code sees a tiny gradient. torch's sees none, and so does no work."""
+    """From a replayed backward until `zero_grad`, a tiny gradient is seen. Not by torch, which then does no work."""
 
     def __init__(self) -> None:
-        self.are_due = False
+        self._stepping: Any = None
+        self._has_closure = False  # that has called backward in this step, and whose code does see the gradients
         self.had_one: set[int] = set()  # the parameters, by id, that real steps gave a gradient
+        self._due: set[int] = set()
         self._made: dict[tuple[Any, ...], torch.Tensor] = {}
+
+    def give(self) -> None:
+        self._due, self._has_closure = set(self.had_one), self._stepping is not None
+
+    def note_step(self, optimizer: Any | None) -> None:
+        """Take note that an optimizer's step begins or, with None, has ended."""
+        self._stepping, self._has_closure = optimizer, False
+
+    def clear(self, parameters: Iterable[torch.Tensor]) -> None:
+        if self._due:
+            self._due.difference_update(map(id, parameters))
 
     @contextlib.contextmanager
     def offered(self) -> Iterator[None]:
@@ -145,19 +167,42 @@ class MadeUpGradients:
 
         def get(parameter: torch.Tensor) -> torch.Tensor | None:
             gradient: torch.Tensor | None = real.__get__(parameter)
-            if gradient is None and self.are_due and id(parameter) in self.had_one:
-                if not sys._getframe(1).f_globals.get("__name__", "").startswith("torch."):
-                    return self._tiny(parameter)
-            return gradient
+            if gradient is not None or id(parameter) not in self._due:
+                return gradient
+            reader = sys._getframe(1)
+            module = reader.f_globals.get("__name__", "")
+            if self._stepping is not None and (not self._has_closure or _is_of(reader, self._stepping)):
+                return None
+            if not module.startswith(("torch.", "preflight.")):
+                return self._tiny(parameter, parameter.shape)
+            return self._tiny(parameter, (1,)) if _clips_by_value(reader) else None  # which refuses to find none
 
-        torch.nn.Parameter.grad = property(get, real.__set__, real.__delete__)  # type: ignore[assignment]
+        def put(parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
+            self._due.discard(id(parameter))
+            real.__set__(parameter, gradient)
+
+        torch.nn.Parameter.grad = property(get, put, real.__delete__)  # type: ignore[assignment]
         try:
             yield
         finally:
             del torch.nn.Parameter.grad
 
-    def _tiny(self, parameter: torch.Tensor) -> torch.Tensor:
-        form = parameter.shape, parameter.dtype, parameter.device
+    def _tiny(self, parameter: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        form = shape, parameter.dtype, parameter.device
         if form not in self._made:
-            self._made[form] = torch.full_like(parameter, _TINY, requires_grad=False)
+            self._made[form] = parameter.new_full(shape, _TINY)
         return self._made[form]
+
+
+def _is_of(frame: FrameType, optimizer: Any) -> bool:
+    """Return whether a frame runs an optimizer's own code."""
+    if type(optimizer).__module__.startswith("torch."):
+        return False
+    if type(optimizer).__module__ != "__main__":
+        return any(frame.f_globals.get("__name__") == kind.__module__ for kind in type(optimizer).__mro__)
+    return frame.f_code.co_varnames[:1] == ("self",) and frame.f_locals.get("self") is optimizer
+
+
+def _clips_by_value(frame: FrameType) -> bool:
+    is_a_comprehension = frame.f_code.co_name == "<listcomp>"
+    return (frame.f_back if is_a_comprehension and frame.f_back else frame).f_code.co_name == "clip_grad_value_"

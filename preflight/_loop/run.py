@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
+import operator
 import os
 import sys
 import threading
@@ -23,19 +25,24 @@ from torch.nn.modules.module import (
 from torch.utils.data import DataLoader
 
 from preflight._core import debug
+from preflight._core.budget import OUT_OF_TIME
 from preflight._core.errors import ConfigError
-from preflight._core.failure import is_users, users_line
+from preflight._core.failure import Failure, users_line
 from preflight._core.settings import Machine
 from preflight._device.device import Device
+from preflight._loop import replacing
 from preflight._loop.calls import Call, Calls
+from preflight._loop.crashes import Crashes, behind_an_exit, wrapped_error_of
 from preflight._loop.divergence import divergence_of
 from preflight._loop.doubts import doubt_about
 from preflight._loop.ending import Ending, Stop, came_through_a_watch, doing_at
+from preflight._loop.endless import EndlessPass
 from preflight._loop.epochs import own_epoch, stated_epochs, stated_steps
-from preflight._loop.feeds import Feed, Source
+from preflight._loop.feeds import Feed, Opening, Source
 from preflight._loop.follower import Follower
 from preflight._loop.gpu_memory import GpuMemory
 from preflight._loop.history import History, Moment
+from preflight._loop.loader_kinds import fed
 from preflight._loop.networks import Networks
 from preflight._loop.pace import Pace
 from preflight._loop.steering import steered
@@ -44,11 +51,10 @@ from preflight._loop.watch import Watch
 from preflight._step.diagnose import Diagnosis, diagnose
 from preflight._step.events import Kind, Recorder
 from preflight._step.failures import NotFinite, Phase, StepFailure, failure_of, frames_above, refused_loss
+from preflight._system.containment.holds import HELD_BACK
 from preflight._system.containment.stand_ins import wrap_on_import
 from preflight._system.patch import patched
-from preflight._tensors.torch_internals import LOADER_ITERATOR, eagerly, load_compiler, modes_across_inference
-
-OUT_OF_TIME = "the time budget ran out"
+from preflight._tensors.torch_internals import eagerly, load_compiler, modes_across_inference
 
 _RECENT_BATCHES = 4  # a wrapper may have fetched a few beyond the one that fails
 _HALFWAY_ROUNDS = 5  # the evaluations after which a replayed model is half right. It then slows, and never stalls
@@ -71,16 +77,20 @@ class Run:
         self.device = device
         self.history, self.networks = History(), Networks()
         self.pace = Pace(self.history, seconds, real_steps)
+        self.crashes = Crashes(self.is_following, self._thread_has_crashed)
         self.calls, self.watch = Calls(self), Watch(self)
         self.updates = Updates(self)
         self.memory = GpuMemory(self, device.residents) if device.residents else None
         self.followers: list[Follower] = [self.memory] if self.memory else []
         self.take: Callable[[Feed], Any] = Feed.take  # gives a loader's next batch
-        self.excuse: Callable[[BaseException], str | None] = lambda _: None  # how preflight may have caused an error
+        # Says how preflight may have caused an error, by what it has done since the given time.
+        self.excuse: Callable[[BaseException, float], str | None] = lambda *_: None
+        self.publish: Callable[[bool], None] = lambda _: None  # the files made so far. True: no later one is real
+        self.progressed_at = time.monotonic()  # when it last took a batch or called a network
         self.settled: Callable[[Ending], Ending] = lambda ending: ending  # how the job ends, if this process ends so
         self.is_told_elsewhere = False  # a process that it has started has reported on the training
         self.events = Recorder(lambda _: "", announced={Kind.FORWARD})
-        self.events.is_on = self.is_following
+        self.events.is_on, self.events.around_observers = self.is_following, self.own_work
         self.watches_what_is_new = True
         self.watches_everything = False
         self.machine = Machine()  # that will train
@@ -95,6 +105,7 @@ class Run:
         self.is_reading = self._was_steered = False
         self._sources: weakref.WeakKeyDictionary[DataLoader, Source] = weakref.WeakKeyDictionary()
         self._undecided: list[_Undecided] = []
+        self._logged: Ending | None = None  # by an error that the script has caught, if no step follows it
         self._seen_sites: set[Hashable] = set()
         self._sites_of_step: set[Hashable] = set()
         self._first_epoch: int | None = None  # as the script counts them
@@ -130,18 +141,39 @@ class Run:
         with self._following():
             try:
                 execute()
+                self._reach_the_end()
             except (KeyboardInterrupt, ConfigError):
                 raise
             except BaseException as error:
-                is_success = isinstance(error, SystemExit) and not error.code
-                if self.ending is None and not is_success:
-                    self.ending = self._ending_by(error)
+                if isinstance(error, SystemExit) and not error.code:
+                    with contextlib.suppress(Stop):
+                        self._reach_the_end()
+                elif self.ending is None:
+                    self.ending = self._ending_by(behind_an_exit(error))
             finally:
                 self.is_paused = True
                 self.watch.end()
         if os.getpid() != self._process:  # the script has forked, and this copy has come to its end
             os._exit(int(self.ending is not None))
         return self.conclude(self.ending or Ending(self.history.now()))
+
+    def _reach_the_end(self) -> None:
+        if self.ending is not None or os.getpid() != self._process:
+            return
+        self._look_at_what_was_caught()
+        with patched([(self, "is_paused", True)]):
+            unseen = self.crashes.wait_for_threads()
+        if unseen is not None:
+            self._thread_has_crashed(unseen)
+        self.ending = self.ending or self._logged
+
+    def _look_at_what_was_caught(self) -> None:
+        if (error := self.crashes.take_fatal()) is not None:
+            self._logged = dataclasses.replace(self._ending_by(error), escape="the script catches this")
+
+    def _thread_has_crashed(self, error: BaseException) -> None:
+        if self.ending is None and os.getpid() == self._process:
+            self.ending = dataclasses.replace(self._ending_by(error), escape="this is in another thread")
 
     def conclude(self, ending: Ending) -> Ending:
         self.ending, self.is_paused = ending, True
@@ -158,6 +190,10 @@ class Run:
         """End the script for a fault that it would not have noticed itself."""
         self.ending = self.ending or self._ending_by(error)
         raise Stop
+
+    def own_work(self) -> contextlib.AbstractContextManager[None]:
+        """Enclose preflight's own code in the middle of the script, whose failure is not the script's."""
+        return _OwnWork(self)
 
     def adopt_process(self) -> None:
         """Go on with the run in a fork of its process."""
@@ -185,27 +221,12 @@ class Run:
 
     @contextlib.contextmanager
     def _following(self) -> Iterator[None]:
-        real_iterator, real_exit = getattr(*LOADER_ITERATOR), os._exit
-
-        def iterator(loader: DataLoader) -> Any:
-            if self.is_paused or os.getpid() != self._process or (self.is_reading and self.is_own_thread()):
-                return real_iterator(loader)
-            if loader not in self._sources:
-                self._sources[loader] = Source(loader)
-            if self.is_own_thread():
-                self.watch.end()  # or the workers would inherit it
-            return Feed(loader, self._sources[loader], self)
-
-        def leave(code: int) -> NoReturn:
-            if self.is_following() and is_users(sys._getframe(1).f_code.co_filename):
-                raise SystemExit(code)
-            real_exit(code)
-
         with (
             self.device.active(),
             self.device.fusing(),
             eagerly(),
-            patched([(*LOADER_ITERATOR, iterator), (os, "_exit", leave), modes_across_inference()]),
+            fed(self._new_feed),
+            patched([*replacing.patches(self), *self.crashes.patches(), modes_across_inference()]),
             register_module_module_registration_hook(self.networks.forget_contents),
             register_module_parameter_registration_hook(self.networks.forget_contents),
             self.calls.intercepted(),
@@ -215,6 +236,20 @@ class Run:
         ):
             yield
 
+    def _new_feed(self, loader: DataLoader, opening: Opening) -> Feed | None:
+        if self.is_paused or os.getpid() != self._process or (self.is_reading and self.is_own_thread()):
+            return None
+        if loader not in self._sources:
+            self._sources[loader] = Source(loader)
+        if self.is_own_thread():
+            self.watch.end()  # or the workers would inherit it
+        return Feed(loader, self._sources[loader], self, opening)
+
+    def _tell(self, what: Callable[[Follower], None]) -> None:
+        with self.own_work():
+            for follower in list(self.followers):
+                what(follower)
+
     def _save_tensors(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.events.happening(Kind.SAVE, args[0] if args else None):
             return save(*args, **kwargs)
@@ -223,7 +258,10 @@ class Run:
         return threading.get_ident() == self._thread
 
     def _beat(self) -> None:
-        self.beats += 1
+        self._look_at_what_was_caught()
+        if not self.pace.has_started:
+            self.publish(False)
+        self.beats, self.progressed_at = self.beats + 1, time.monotonic()
         self.pace.start()
         if self.ending is not None:  # a bare `except` has swallowed the first Stop
             raise Stop
@@ -254,17 +292,19 @@ class Run:
             if self._sites_of_step:
                 self._end_watch()
             self._decide_roles(feed)
-        if not feed.served:
+        if feed.served == feed.first:
             self._begin_pass(feed)
         try:
             batch = self.take(feed)
         except StopIteration:
             self._end_pass(feed)
             raise
+        except Exception as error:
+            self.crashes.note(error)
+            raise
         self.recent.append((feed.source, feed.indices))
         self.feed, self.batch = feed, batch
-        for follower in self.followers:
-            follower.batch_is_given(feed, batch)
+        self._tell(lambda follower: follower.batch_is_given(feed, batch))
         if is_own_thread:
             self.events.take_batch(feed)
             if self.watches_everything or (self.watches_what_is_new and feed.source.role is None and feed.served == 1):
@@ -287,12 +327,14 @@ class Run:
 
     def _begin_pass(self, feed: Feed) -> None:
         self._lines[feed] = users_line(sys._getframe())
+        self.history.passes += 1
         self.updates.discount_time()
         if feed.source.role is None:
             counts = self.history.calls, self.history.backwards
             self._undecided.append(_Undecided(weakref.ref(feed), *counts, not self.is_own_thread()))
-        for follower in list(self.followers):
-            follower.pass_begins(feed)
+        if not self.pace.is_replaying and self.is_own_thread():
+            self.publish(False)
+        self._tell(lambda follower: follower.pass_begins(feed))
 
     def _end_pass(self, feed: Feed) -> None:
         if feed.is_counted and not feed.has_ended:
@@ -316,8 +358,7 @@ class Run:
             if has_come_back:
                 feed.source.role = "train" if has_trained else "val"
                 self._end_watch()
-                for follower in self.followers:
-                    follower.role_is_known(feed)
+                self._tell(operator.methodcaller("role_is_known", feed))
 
     # Calls.
 
@@ -333,19 +374,22 @@ class Run:
         call.is_evaluation = self._is_evaluation(call)
         if call.is_replayed and history.is_real:
             history.made_up_from = history.steps
-        for follower in self.followers:
-            follower.call_begins(call)
+        self._tell(lambda follower: follower.call_begins(call))
         self._watch_if_new(call)
-        with self.events.happening(Kind.FORWARD, call.module):
-            output = make()
-        for follower in self.followers:
-            follower.call_ends(call, output)
+        try:
+            with self.events.happening(Kind.FORWARD, call.module):
+                output = make()
+        except Exception as error:
+            self.crashes.note(error)
+            raise
+        self._tell(lambda follower: follower.call_ends(call, output))
         if call.is_evaluation:
             output = self._evaluated(call, output)
         return output
 
     def _consider_replay(self) -> None:
         if not self.pace.is_replaying and self.pace.is_time_to_replay():
+            self.publish(True)
             self.pace.begin_replay()
             self.calls.begin_replay()
 
@@ -379,7 +423,8 @@ class Run:
 
     def _trained(self) -> set[torch.nn.Module]:
         given = {name.rpartition(".")[0] for name in self.updates.given}
-        return {module for module, name in self.names.items() if any(each.startswith(name) for each in given)}
+        parts = {".".join(name.split(".")[:length]) for name in given for length in range(name.count(".") + 2)}
+        return {module for module, name in self.names.items() if name in parts}
 
     def _evaluated(self, call: Call, output: Any) -> Any:
         history = self.history
@@ -404,6 +449,7 @@ class Run:
     def differentiated(self) -> None:
         """Count an epoch at the first backward of each pass over the training loader."""
         feed, history = self.feed, self.history
+        self.crashes.note_training()
         if feed is None or feed.is_counted or feed.source.role == "val":
             return
         if history.epochs and self._lines.get(feed) != self._epoch_line and not self._has_epoch_ended():
@@ -424,12 +470,15 @@ class Run:
 
     def stepped(self) -> None:
         if self.history.steps == 1:
-            self.history.stated_steps = stated_steps()
+            self.history.stated_steps = self.pace.max_steps or stated_steps()
+        self._logged = None
         self.calls.end_step()
         if self.updates.has_optimizer:  # otherwise this is inside backward, where no mode can be left
             self._end_watch()
-        for follower in self.followers:
-            follower.step_ends()
+        self._tell(lambda follower: follower.step_ends())
+        if self.history.steps >= (self.pace.max_steps or math.inf):
+            self.ending = self.ending or Ending(self.history.now(), is_at_max_steps=True)
+            raise Stop
         self._consider_replay()
 
     # The end.
@@ -442,7 +491,12 @@ class Run:
         return now
 
     def _ending_by(self, error: BaseException) -> Ending:
-        trace, history = self.watch.end(), self.history
+        if isinstance(error, EndlessPass):
+            failure = StepFailure("hang", "it never ends", "", frames_above())
+            return Ending(self.history.now(), None, failure, "reading", endless=error, was_real=self.history.is_real)
+        if isinstance(error, Stop):
+            return Ending(self.history.now(), "preflight has stopped it")
+        trace, history = self.watch.end() if self.is_own_thread() else None, self.history
         is_ours = isinstance(error, NotFinite)
         doing = "step" if is_ours else doing_at(error)
         failure = failure_of(error, _PHASES.get(doing, "forward"), self.names)
@@ -450,12 +504,16 @@ class Run:
             failure = dataclasses.replace(failure, frames=frames_above())
         elif (loss := refused_loss(error)) is not None:
             self.updates.last_loss = loss.shape, loss.requires_grad
-        if excuse := self.excuse(error) or _beyond_a_check(failure, self.device, self.machine):
-            return Ending(history.now(), f"{excuse} ({failure.source or 'the script'} raised {failure})")
+        elif (cause := wrapped_error_of(error)) is not None:
+            failure = dataclasses.replace(failure, frames=failure.frames + Failure.caught(cause).frames)
+        since = 0.0 if doing == "reading" else self.progressed_at  # workers read ahead
+        if excuse := self.excuse(error, since) or _beyond_a_check(failure, self.device, self.machine):
+            raised = failure.what if HELD_BACK in failure.text else failure
+            return Ending(history.now(), f"{excuse} ({failure.source or 'the script'} raised {raised})")
         ending = Ending(self._moment_of(error), None, failure, doing, was_steered=self._was_steered)
         ending.was_watched = trace is not None and came_through_a_watch(error)
         ending.was_real = history.is_real
-        with patched([(self, "is_paused", True)]):
+        with patched([(self, "is_paused", True)] if self.is_own_thread() else []):
             if is_ours:
                 with debug.suppress(Exception):
                     ending.divergence = divergence_of(history, self.batch)
@@ -470,11 +528,21 @@ class Run:
         return ending
 
 
+class _OwnWork(contextlib.AbstractContextManager[None]):
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def __exit__(self, kind: object, error: BaseException | None, stack: object) -> None:
+        # A GPU reports the fault of an earlier kernel, or that it is full, to whoever uses it next.
+        if isinstance(error, Exception) and not isinstance(error, ConfigError) and "CUDA" not in str(error):
+            run, trace = self._run, "".join(traceback.format_exception(error))
+            run.ending = run.ending or Ending(run.history.now(), "preflight itself failed", own_failure=trace)
+            raise Stop from None
+
+
 def _beyond_a_check(failure: StepFailure, device: Device, machine: Machine) -> str | None:
     if failure.is_out_of_gpu_memory and device.is_short_of(machine):
         return "it does not fit on this GPU, and `machine` names others"
     if device.needs_real_gpu(failure):
         return "it needs more of a GPU than the simulated one has, so check it with device=cpu"
-    if failure.what == "EOFError" and "reading a line" in failure.text:
-        return "it asks for input from the keyboard"
     return None

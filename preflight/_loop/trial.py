@@ -57,6 +57,7 @@ class Trials(Follower):
         if run.memory:
             run.followers.insert(0, run.memory)
         run.pace.lift()
+        run.publish = lambda _: None
 
     def call_begins(self, call: Call) -> None:
         order, name = self._order, self._run.names.get(call.module)

@@ -60,7 +60,7 @@ class Host(Protocol):
 
 
 class Updates(Observer):
-    kinds = frozenset({Kind.LOSS, Kind.BACKWARD, Kind.OPTIMIZER_STEP, Kind.SCHEDULER_STEP, Kind.SAVE})
+    kinds = frozenset({Kind.LOSS, Kind.BACKWARD, Kind.OPTIMIZER_STEP, Kind.SCHEDULER_STEP, Kind.SAVE, Kind.ZERO_GRAD})
 
     def __init__(self, host: Host) -> None:
         self._host, self._history = host, host.history
@@ -111,7 +111,7 @@ class Updates(Observer):
             self._take_loss(event)
         elif event.kind is Kind.OPTIMIZER_STEP:
             self.open_steps += 1
-            self._host.calls.gradients.are_due = False
+            self._host.calls.gradients.note_step(event.subject)
             if self.open_steps == 1:
                 self._note_rate(event)
 
@@ -120,6 +120,7 @@ class Updates(Observer):
             self._after_backward()
         elif event.kind is Kind.OPTIMIZER_STEP:
             self.open_steps -= 1
+            self._host.calls.gradients.note_step(None)
             if not self.open_steps:
                 self._after_step(parameters_of(event.subject))
         elif event.kind is Kind.SCHEDULER_STEP:
@@ -128,6 +129,11 @@ class Updates(Observer):
                     if not schedule.steps:
                         schedule.is_in_a_plain_loop = is_in_a_plain_loop()
                     schedule.steps, schedule.step_line = schedule.steps + 1, schedule.step_line or event.line
+        elif event.kind is Kind.ZERO_GRAD:
+            owner = event.subject
+            is_module = isinstance(owner, torch.nn.Module)
+            if not any(option is False for option in event.options):  # set_to_none
+                self._host.calls.gradients.clear(owner.parameters() if is_module else parameters_of(owner))
         elif event.kind is Kind.SAVE:
             self.discount_time()
             callers = tuple(place_of(frame, frame.f_lineno) for frame in users_frames())
@@ -171,8 +177,6 @@ class Updates(Observer):
         elif self._is_scaled:
             self._give_the_scaler_a_gradient()
         host.differentiated()
-        if self.open_steps:
-            host.calls.gradients.are_due = False  # in a closure, whose optimizer is about to look for them
         if not self.has_optimizer:
             self._after_step([])
 
@@ -199,6 +203,7 @@ class Updates(Observer):
         elif is_real:
             for parameter in parameters:  # or `zero_grad(set_to_none=False)` would keep every update real
                 parameter.grad = None
+            host.calls.gradients.give()
         self._has_bad_loss = False
         history.steps += 1
         history.real_steps += is_real

@@ -64,7 +64,7 @@ def intercepting(starter: Starter) -> Iterator[Patch]:
     def open_process(process: Any, args: Any, *more: Any, **options: Any) -> None:
         environment = options.get("env") or {}
         index, count = environment.get("LOCAL_RANK", ""), environment.get("WORLD_SIZE", "")
-        if index.isdecimal() and count.isdecimal() and (script := _script_in(args)) and starter.may_follow():
+        if index.isdecimal() and count.isdecimal() and (script := script_in(args)) and starter.may_follow():
             args = starter.command_for(script, Seat(int(index), int(count)))
         real_open(process, args, *more, **options)
 
@@ -92,7 +92,7 @@ def _is_the_scripts(process: Any) -> bool:
     return _is_torchs(process) or (code is not None and is_users(code.co_filename))
 
 
-def _script_in(command: Any) -> Script | None:
+def script_in(command: Any) -> Script | None:
     """Return what a command runs, if it has this environment's Python run a file or a module."""
     if isinstance(command, str | bytes) or not isinstance(command, Sequence) or len(command) < 2:
         return None

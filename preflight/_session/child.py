@@ -21,7 +21,7 @@ from preflight._core.errors import ConfigError
 from preflight._core.event_sink import EventSink
 from preflight._core.settings import BenchOptions
 from preflight._session.channel import uninterrupted
-from preflight._session.scripted import bench_script, check_script
+from preflight._session.scripted import bench_script, check_script, start_keeper
 from preflight._sources.config.schema import Config
 from preflight._system.inheritance import files_open_for_writing
 from preflight._system.lifeline import end_with_pipe
@@ -42,16 +42,18 @@ def main(channel: int, lifeline: int, stacks: int, scratch: str) -> None:
     use_scratch(scratch)
     for descriptor in (channel, lifeline, stacks):
         os.set_inheritable(descriptor, False)
+    connection = Connection(channel)
+    request = connection.recv()
+    if request.config.script:
+        start_keeper(request.config, scratch, lifeline)
     # multiprocessing's resource tracker is in this group and ignores SIGTERM, so it lives to remove semaphores.
     end_with_pipe(lifeline, -os.getpid(), signal.SIGTERM)
     end_with_pipe(lifeline, os.getpid())
     faulthandler.enable(stacks, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    connection = Connection(channel)
     send = uninterrupted(connection.send)
     try:
-        request = connection.recv()
         if request.config.script and request.bench:
             bench_script(request.config, EventSink(send), scratch, request.bench)
         elif request.config.script:

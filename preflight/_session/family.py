@@ -194,7 +194,7 @@ class _Member:
         self._run, self._rank = run, (rank := Rank(run, self._ticket.stated_size))
         run.followers += rank.followers
         blame = run.excuse
-        run.excuse, run.settled = lambda error: blame(error) or rank.excuse(error), self._settled
+        run.excuse, run.settled = lambda error, since: blame(error, since) or rank.excuse(error), self._settled
         if self._handover:
             self._prepare_ranks(run, more_args)
         elif self._seat:
@@ -236,6 +236,8 @@ class _Member:
             self._start_others = None
         self._wake(joins.rank)
         is_among_strangers = self._handover is not None and not self._started and joins.size > 1
+        if is_among_strangers:
+            self._ticket.containment.admit_other_ranks()
         self._rank.join(joins.rank, joins.size, None if is_among_strangers else self._meetings_path)
         self._joins += 1
         return None if is_among_strangers else f"{self._meetings_path}-store-{self._joins}"

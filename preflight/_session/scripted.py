@@ -19,11 +19,18 @@ from preflight._core.settings import BenchOptions
 from preflight._session.channel import start_again, uninterrupted
 from preflight._sources.config.schema import Config
 from preflight._sources.script import execute
-from preflight._system.containment.contain import CannotContain, contain
+from preflight._system.containment.contain import FIRST_LAYER, CannotContain, contain
+from preflight._system.containment.keeper import main as keeper
 from preflight._system.fork_server import ForkServer, split_off
 
 if TYPE_CHECKING:
     from preflight._stages.script.launch import Launch
+
+
+def start_keeper(config: Config, scratch: str, lifeline: int | None = None) -> None:
+    """Go on in the job's folder, as the child of the process that decides what may leave the check."""
+    os.chdir(config.folder)
+    keeper.start(scratch, config.settings.checks.keep, config.settings.checks.connect, lifeline)
 
 
 def check_script(config: Config, connection: Connection, scratch: str) -> None:
@@ -70,13 +77,12 @@ def launched(config: Config, scratch: str) -> Iterator[Launch]:
 @contextlib.contextmanager
 def _launched(config: Config, scratch: str) -> Iterator[tuple[Launch, ForkServer]]:
     """Contain this process, after keeping a clean copy of it from which the script can be started again."""
-    os.chdir(config.folder)
     os.environ.setdefault("MPLBACKEND", "Agg")  # a plot's window would wait for somebody to close it
     clean = split_off()
     if isinstance(clean, Connection):
         _run_errand(config, scratch, clean)
     with contextlib.closing(clean):
-        launch = _contained(config, scratch, "first")
+        launch = _contained(config, scratch, FIRST_LAYER)
         launch.again = functools.partial(start_again, clean)
         yield launch, clean
 
@@ -85,7 +91,7 @@ def _contained(config: Config, scratch: str, layer: str) -> Launch:
     checks, script = config.settings.checks, config.script
     assert script is not None
     try:
-        containment = contain(checks.writes, scratch, layer, checks.keep)
+        containment = contain(checks.writes, scratch, layer)
     except CannotContain as refusal:
         raise ConfigError(str(refusal)) from None
     from preflight._sources.live.loaders import readable

@@ -24,6 +24,7 @@ from preflight._core.failure import Failure, How
 from preflight._core.report import Report
 from preflight._engine.report_builder import ReportBuilder
 from preflight._session.child import RunRequest
+from preflight._system.containment import holds
 from preflight._system.containment.scratch import scratch_space
 from preflight._system.lifeline import describe_exit, signal_group, work_done
 
@@ -31,6 +32,7 @@ _BOOT = (
     "import json, sys; sys.path[:], ends = json.loads(sys.argv.pop());"
     "from preflight._session.child import main; main(*ends)"
 )
+_CRASH_AFTER_S = 10.0  # compiled code that cannot connect may abort, and does so at once
 _LAST_WORDS_S = 0.05  # they may still be in the pipe when the child has gone
 # Readers take the cores while a step runs, and a thread that spins while it waits then slows it twentyfold.
 _DEFAULTS = {"OMP_WAIT_POLICY": "PASSIVE"}
@@ -52,7 +54,7 @@ def supervise(request: RunRequest, show_progress: ShowProgress | None = None, sh
     with (
         _noting_interrupts(lambda: report_builder.settled is not None) as interrupts,
         scratch_space() if is_script else _temporary_folder() as scratch,
-        _started(show_output, scratch) as child,
+        _started(show_output, scratch, is_script) as child,
     ):
         with contextlib.suppress(OSError):  # a child that is already dead is reported below
             child.connection.send(request)
@@ -64,7 +66,7 @@ def supervise(request: RunRequest, show_progress: ShowProgress | None = None, sh
         if interrupts:
             report_builder.cut_short = "interrupted"
         elif ending != "finished":
-            _report_loss(child, report_builder, ending, str(request.config.folder))
+            _report_loss(child, report_builder, ending, str(request.config.folder), scratch)
     if is_script:
         report_builder.output(child.output.decode(errors="replace"))
     return RunResult(report_builder.report(), interrupts[0] if interrupts else None, report_builder.own_failure)
@@ -87,7 +89,7 @@ def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 @contextlib.contextmanager
-def _started(show_output: bool, scratch: str) -> Iterator[_Child]:
+def _started(show_output: bool, scratch: str, has_keeper: bool) -> Iterator[_Child]:
     ours, theirs = Pipe()
     their_lifeline, our_lifeline = os.pipe()
     with ours, open(our_lifeline, "wb"), tempfile.TemporaryFile() as stacks:
@@ -95,7 +97,7 @@ def _started(show_output: bool, scratch: str) -> Iterator[_Child]:
         search = [os.path.abspath(folder) for folder in sys.path]
         process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, json.dumps([search, [*ends, scratch]])],
-            stdin=subprocess.DEVNULL,
+            stdin=None if has_keeper else subprocess.DEVNULL,
             stdout=2 if show_output else subprocess.PIPE,
             stderr=subprocess.STDOUT,
             pass_fds=ends,
@@ -110,6 +112,9 @@ def _started(show_output: bool, scratch: str) -> Iterator[_Child]:
         try:
             yield child
         finally:
+            if has_keeper:  # it ends the script's processes first
+                process.terminate()
+                child.wait(budget.SHUTDOWN_S)
             process.kill()
             signal_group(process.pid, signal.SIGTERM)
             process.wait()
@@ -162,7 +167,7 @@ def _hangs(child: _Child, report_builder: ReportBuilder) -> bool:
     return timer.stalled_s() > activity.limit_s + budget.GRACE_S
 
 
-def _report_loss(child: _Child, report_builder: ReportBuilder, how: How, folder: str) -> None:
+def _report_loss(child: _Child, report_builder: ReportBuilder, how: How, folder: str, scratch: str) -> None:
     from preflight._rules.lost_process import never_came_back
 
     if how == "hang":
@@ -175,6 +180,8 @@ def _report_loss(child: _Child, report_builder: ReportBuilder, how: How, folder:
     output = child.output.decode(errors="replace").strip()
     if report_builder.activity is None:
         report_builder.failed("\n".join([f"The checking process ended with {what}.", *failure.stack, output]))
+    elif held := holds.missed(scratch, since=time.monotonic() - _CRASH_AFTER_S):
+        report_builder.cut_short = f"the script's process was lost ({what}) after {held}"
     else:
         report_builder.finding(never_came_back(report_builder.activity, failure, output.rpartition("\n")[2]))
         report_builder.cut_short = f"ended by a {how} while {report_builder.activity.what}"

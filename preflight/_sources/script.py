@@ -10,12 +10,21 @@ import sys
 import types
 from collections.abc import Sequence
 
-from preflight._core.errors import ConfigError
+from preflight._core.errors import ConfigError, Restart
 from preflight._core.settings import Script
 
 
 def execute(script: Script, more_args: Sequence[str] = ()) -> None:
     """Run the script in this process, from its working directory. Only once: nothing is put back."""
+    try:
+        _run(script, more_args)
+        return
+    except Restart as restart:
+        script = restart.script
+    execute(script)
+
+
+def _run(script: Script, more_args: Sequence[str]) -> None:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     sys.argv = [script.target, *script.args, *more_args]

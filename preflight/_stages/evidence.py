@@ -18,6 +18,7 @@ from preflight._device.device import Device
 from preflight._loop.accounts import Account
 from preflight._loop.divergence import Divergence
 from preflight._loop.ending import Doing, Ending
+from preflight._loop.endless import EndlessPass
 from preflight._loop.history import Moment
 from preflight._loop.run import Run
 from preflight._search.bisector import Fault
@@ -399,6 +400,15 @@ class ScriptFailed(Evidence):
     run: Run
     failure: StepFailure
     doing: Doing
+    escape: str | None = None  # how its process outlives the failure
+
+
+@dataclass
+class NeverEnds(Evidence):
+    """The script's loop waits for the end of a stream that has none."""
+
+    stream: EndlessPass
+    failure: StepFailure
 
 
 @dataclass

@@ -70,6 +70,8 @@ class Recorder:
         """`schedulers` is needed only for those that are no LRScheduler. The caller gives the `announced` events."""
         self._announced = set(announced)
         self.is_on: Callable[[], bool] = lambda: True  # whether a call is of the job, and so an event
+        # Encloses the observers. By default what they raise takes the call's place.
+        self.around_observers: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         self.is_scaled = False  # a GradScaler has scaled something since the batch was taken
         self._name_of = name_of
         self._scheduler_classes = {type(scheduler) for scheduler in schedulers}
@@ -127,9 +129,10 @@ class Recorder:
         if kind is Kind.FORWARD and name is None:
             return None
         event = Event(kind, subject, name, users_line(sys._getframe(1)), **details)
-        for observer in self._observers:
-            if kind in observer.kinds:
-                observer.before(event)
+        with self.around_observers():
+            for observer in self._observers:
+                if kind in observer.kinds:
+                    observer.before(event)
         self._open.append(event)
         return event
 
@@ -137,9 +140,10 @@ class Recorder:
         if event is None:
             return
         self._open = [other for other in self._open if other is not event]
-        for observer in self._observers:
-            if event.kind in observer.kinds and not has_failed:
-                observer.after(event)
+        with self.around_observers():
+            for observer in self._observers:
+                if event.kind in observer.kinds and not has_failed:
+                    observer.after(event)
 
     def _forget_calls(self) -> None:
         """Drop the calls that failed: hooks are not told of that."""

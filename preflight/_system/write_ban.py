@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from preflight._system.containment import landlock
+from preflight._system.containment.client import SOCKET_NAME
 
 _ALWAYS_WRITABLE = ("/dev", "/proc")
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -28,7 +29,10 @@ class WriteBan:
         if event == "open":
             changes = args[2] & _WRITING_FLAGS
         elif event == "socket.connect":  # a multiprocessing Manager's address is a path
-            changes, args = isinstance(args[1], str | bytes), args[1:]
+            changes, args = (
+                isinstance(args[1], str | bytes) and not os.fsdecode(args[1]).endswith(SOCKET_NAME),
+                args[1:],
+            )
         elif event == "os.mkdir":
             changes = not os.path.exists(args[0])
         else:

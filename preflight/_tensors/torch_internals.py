@@ -397,12 +397,12 @@ def index_sampler_of(loader: torch.utils.data.DataLoader) -> Any:
     return loader._index_sampler
 
 
-def make_iterator(loader: torch.utils.data.DataLoader, index_sampler: Any) -> Any:
-    """Make torch's own iterator over a loader, which draws from `index_sampler` if that is not None."""
+def make_iterator(loader: torch.utils.data.DataLoader, index_sampler: Any, make: Any = _get_iterator) -> Any:
+    """Make the real iterator over a loader, which draws from `index_sampler` if that is not None."""
     real: Any = vars(torch.utils.data.DataLoader)["_index_sampler"]
     chosen = property(lambda each: index_sampler if each is loader else real.fget(each))
     with patched([] if index_sampler is None else [(torch.utils.data.DataLoader, "_index_sampler", chosen)]):
-        return _get_iterator(loader)
+        return make(loader)
 
 
 def version_of(tensor: torch.Tensor) -> int:

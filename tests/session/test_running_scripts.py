@@ -139,11 +139,11 @@ def test_checkpoints_that_are_hollow_to_save_time_still_load(tmp_path):
     assert report.to_dict()["script"]["finished"] and report.to_dict()["script"]["written_bytes"] > 2**22
 
 
-def test_an_endless_stream_that_is_cut_says_so(tmp_path):
+def test_a_long_stream_that_is_cut_says_so(tmp_path):
     endless = """
         class Endless(torch.utils.data.IterableDataset):
             def __iter__(self):
-                while True:
+                for _ in range(10**12):
                     yield torch.randn(8), 1
         train = DataLoader(Endless(), 16)
         warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.001, total_iters=10**7)

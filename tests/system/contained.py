@@ -25,10 +25,12 @@ DRIVER = """
 import errno, glob, json, os, pathlib, shutil, subprocess, sys, tempfile
 from pathlib import Path
 from preflight._system.containment.contain import CannotContain, contain
+from preflight._system.containment.keeper import main as keeper
 
-mode, scratch, layer, keep, script = json.loads(sys.argv[1])
+mode, scratch, layer, keep, connect, script = json.loads(sys.argv[1])
+keeper.start(scratch, keep, connect)
 try:
-    containment = contain(mode, scratch, layer, keep)
+    containment = contain(mode, scratch, layer)
 except CannotContain as error:
     print(json.dumps({"refused": str(error)}))
     sys.exit()
@@ -43,7 +45,21 @@ def blame_for(action, *args, **kwargs):
 result = None
 exec(compile(script, "script", "exec"))
 writes = {write.path: write.bytes for write in containment.writes()}
-print(json.dumps({"result": result, "writes": writes, "uploads": containment.refused_uploads}))
+print(json.dumps({"result": result, "writes": writes, "held": containment.held_back}))
+"""
+
+# Has the kernel refuse Landlock, namespaces and seccomp's listeners, as gVisor and older kernels do.
+WITHOUT_THE_KERNEL = """
+import ctypes, platform, struct
+
+def _refuse(numbers, load=0x20, jump_if_equal=0x15, give=0x06, enosys=0x50026, allow=0x7FFF0000):
+    tests = [each for number in numbers for each in ((jump_if_equal, 0, 1, number), (give, 0, 0, enosys))]
+    steps = [(load, 0, 0, 0), *tests, (give, 0, 0, allow)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *step) for step in steps))
+    libc = ctypes.CDLL(None)
+    assert libc.prctl(38, 1, 0, 0, 0) == libc.prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
+
+_refuse([444, 445, 446, *{"x86_64": (272, 317), "aarch64": (97, 277)}[platform.machine()]])
 """
 
 
@@ -102,6 +118,7 @@ class World:
             "HOME": str(self.home),
             "TMPDIR": str(self.tmp),
             "USER": "tester",
+            "PYTHONDONTWRITEBYTECODE": "1",
             "ELSEWHERE": str(self.elsewhere),
             "OMP_NUM_THREADS": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -134,10 +151,11 @@ class World:
         command = [self.python, "-c", *arguments]
         return subprocess.Popen(command, cwd=self.job, env=self.environment, **pipes, **self._who, **options)
 
-    def run(self, script, layer="first", keep=(), before=""):
-        """The script's `result`, its writes and its uploads."""
-        settings = json.dumps([self.method, str(self.scratch), layer, list(keep), textwrap.dedent(script)])
-        with self.start(textwrap.dedent(before) + DRIVER, settings) as process:
+    def run(self, script, layer="first", keep=(), connect=(), before=""):
+        """The script's `result`, its writes and what was held back."""
+        settings = json.dumps([self.method, str(self.scratch), layer, keep, connect, textwrap.dedent(script)])
+        before = WITHOUT_THE_KERNEL * (self.method == "python") + textwrap.dedent(before)
+        with self.start(before + DRIVER, settings) as process:
             try:
                 output, errors = process.communicate(timeout=200)
             finally:

@@ -1,7 +1,9 @@
-"""What both methods promise: the script sees its own changes, and nobody else does."""
+"""What every method promises: the script sees its own changes, and nobody else does."""
 
 import os
+import shutil
 import signal
+import tempfile
 import time
 from pathlib import Path
 
@@ -75,6 +77,7 @@ def test_absolute_paths_outside_the_jobs_folder(world):
         with tempfile.NamedTemporaryFile(delete=False) as temporary:
             temporary.write(b"4444")
         shutil.copy(temporary.name, elsewhere / "copy")
+        tempfile.NamedTemporaryFile(dir=elsewhere).close()
         assert sorted(os.listdir(elsewhere)) == ["copy", "results.csv"]
     """)
     expected = {world.elsewhere / "results.csv": 1, world.home / "notes": 2, world.elsewhere / "copy": 4}
@@ -166,10 +169,12 @@ def test_other_programs_change_nothing(world):
         result = [Path("best.pt").read_text(), sorted(os.listdir())]
     """)
     refused, overlaid = ["real", ["best.pt", "runs"]], ["new\n", ["best.pt", "made"]]
-    assert answer["result"] == (refused if world.method == "redirect" else overlaid)
+    assert answer["result"] == (overlaid if world.method == "overlay" else refused)
 
 
-def test_the_usual_shell_commands_of_a_script_work(world):
+@pytest.mark.parametrize("method", ["overlay", "redirect"])
+def test_the_usual_shell_commands_of_a_script_work(new_world, method):
+    world = new_world(method)
     world.put({"train.py": "code"})
     answer = world.run_unseen("""
         assert os.system("mkdir -p runs/1") == 0
@@ -187,27 +192,6 @@ def test_a_layer_is_seen_by_its_next_user_and_by_no_other(world):
     assert world.run_unseen(look, layer="second")["result"] == {"old.pt": "old"}
 
 
-def test_download_caches_and_kept_folders_are_really_written(world):
-    world.environment["TORCH_HOME"] = str(world.elsewhere)
-    script = """
-        Path("~/.cache/huggingface/hub/weights").expanduser().write_text("fetched")
-        with tempfile.NamedTemporaryFile("w", delete=False) as download:
-            download.write("fetched")
-        shutil.move(download.name, os.environ["TORCH_HOME"] + "/hub/weights")
-        subprocess.run("echo -n fetched > data/cache/tokens", shell=True, check=True)
-        Path("data/beside").write_text("no")
-    """
-    answer = world.run(script, keep=["data/cache"])
-    for path in ("home/.cache/huggingface/hub/weights", "elsewhere/hub/weights", "job/data/cache/tokens"):
-        assert (world.top / path).read_text() == "fetched"
-    assert answer["writes"] == {"data/beside": 2} and not (world.job / "data/beside").exists()
-
-
-def test_a_cache_that_is_set_to_the_jobs_folder_is_not_kept(world):
-    world.environment["HF_HUB_CACHE"] = str(world.job)
-    assert world.run_unseen("Path('best.pt').write_text('new')")["writes"] == {"best.pt": 3}
-
-
 def test_the_space_used_is_measured_against_a_bound(world):
     used, limit = world.run_unseen("""
         Path("large").write_bytes(bytes(8 * 2**20))
@@ -221,10 +205,15 @@ def test_the_space_used_is_measured_against_a_bound(world):
 SUPERVISED = """
 import os, sys, time
 from preflight._system.containment.contain import contain, scratch_space
+from preflight._system.containment.keeper import main as keeper
 
 with scratch_space() as scratch:
+    lifeline, held = os.pipe()
     if os.fork() == 0:
-        contain(sys.argv[1], scratch, "first", [])
+        os.close(held)
+        os.setsid()
+        keeper.start(scratch, [], [], lifeline)
+        contain(sys.argv[1], scratch, "first")
         os.remove("old.pt")
         os.makedirs("locked/inner")
         os.chmod("locked", 0)
@@ -262,7 +251,7 @@ def test_auto_picks_a_method_that_contains(new_world):
 
 
 NO_NAMESPACES = """
-from preflight._system.containment import landlock, mounts
+from preflight._system.containment import mounts
 
 def refuse():
     raise PermissionError(1, "Operation not permitted", "a user namespace")
@@ -277,11 +266,28 @@ def test_auto_redirects_where_namespaces_are_refused(new_world):
     assert world.run_unseen("result = containment.method", before=NO_NAMESPACES)["result"] == "redirect"
 
 
-def test_with_neither_method_the_script_does_not_run(new_world):
-    world = new_world("auto")
-    refusal = world.run("Path('ran').touch()", before=NO_NAMESPACES + "landlock.version = lambda: 0\n")["refused"]
-    assert all(words in refusal for words in ("a user namespace", "no Landlock", "checks.writes: allow"))
-    assert not (world.job / "ran").exists()
+def test_shared_memory_is_seen_and_left_as_it_was(world):
+    staged = Path(tempfile.mkdtemp(dir="/dev/shm"))
+    (staged / "features").write_text("real")
+    for path in (staged, staged / "features"):
+        os.chown(path, world.job.stat().st_uid, world.job.stat().st_gid)
+    try:
+        world.run_unseen(f"""
+            from multiprocessing import Lock, shared_memory
+            assert Path("{staged}/features").read_text() == "real"
+            Path("{staged}/features").write_text("made up")
+            Path("{staged}/new").write_text("made up")
+            assert Path("{staged}/features").read_text() == "made up"
+            os.system("cp /etc/passwd {staged}/copy; rm {staged}/features")
+            with Lock():
+                blocks = [shared_memory.SharedMemory("{staged.name}-block", new, 8) for new in (True, False)]
+            blocks[0].buf[0] = 7
+            assert blocks[1].buf[0] == 7
+        """)
+        assert {path.name: path.read_text() for path in staged.iterdir()} == {"features": "real"}
+        assert not Path(f"{staged}-block").exists()
+    finally:
+        shutil.rmtree(staged)
 
 
 def test_allow_writes_for_real(new_world):

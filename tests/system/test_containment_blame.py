@@ -70,11 +70,6 @@ def test_a_program_that_was_refused_is_blamed_then_and_later(new_world):
     assert "had started touch" in later and "refuses the writes" in at_once
 
 
-def test_a_kept_folder_cannot_be_removed(world):
-    assert "preflight" in world.run("result = blame_for(os.rmdir, 'cache')", keep=["cache"])["result"]
-    assert (world.job / "cache").is_dir()
-
-
 def test_a_full_disk_may_be_the_scratch_space(world):
     assert "scratch space" in world.run_unseen("result = blame_for(Path('/dev/full').write_text, 'x')")["result"]
 

@@ -1,8 +1,9 @@
-"""An empty dataset, no batches, or a `__len__` or a sampler that reaches past the data.
+"""An empty dataset, no batches, an epoch that never ends, or a `__len__` or a sampler that reaches past the data.
 
-Why it matters: training makes no step, or crashes when the sampler first reaches the missing index.
-Found by: comparing the sampler's indices with the length, and seeing that only the last samples fail.
-Not reported: a stream with no length, and a sampler that leaves samples out or repeats them.
+Why it matters: training makes no step, stays in its first epoch, or crashes when it first reaches the missing index.
+Found by: comparing the sampler's indices with the length, and seeing that only the last samples fail. An epoch never
+    ends if neither the stream's `__iter__` nor the script's loop over it has a way out.
+Not reported: an endless stream that the loop leaves by itself, and a sampler that leaves samples out or repeats them.
 Fix: make `__len__` and the sampler agree with the data
 
 Example:
@@ -34,6 +35,16 @@ def _built_empty(failed: evidence.BuildFailed) -> Finding | None:
 def _ends_early(failed: evidence.ReadFailed) -> Finding | None:
     fault, split = failed.fault, failed.split
     return _length_past_data(split, fault.samples, fault.failure) if _is_tail(fault, split) else None
+
+
+@RULE.explain(evidence.NeverEnds)
+def _never_ends(endless: evidence.NeverEnds) -> Finding:
+    stream, count = endless.stream, endless.stream.stated_batches
+    message = f"{stream.dataset} never runs out, since its loop at {stream.loop_line} has no way out"
+    message += f": it goes on past its length of {counted(count, 'batch', 'batches')}." if count else "."
+    fix = f"loop over itertools.islice(loader, {'len(loader)' if count else 'steps'}), or give the stream an end"
+    effect = "this pass over the loader never ends, so what follows it, such as validation and saving, never runs"
+    return RULE.finding("error", message, fix, failure=endless.failure, effect=effect)
 
 
 @RULE.check(evidence.Scanned)

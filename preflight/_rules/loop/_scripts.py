@@ -36,11 +36,13 @@ def crash_effect(failed: evidence.ScriptFailed) -> str:
     assert failed.moment is not None
     history = failed.run.history
     effect = f"training {'hangs' if failed.failure.how == 'hang' else 'crashes'} {when(failed.moment)}"
+    if failed.escape:
+        return f"{failed.escape}, so it exits with success, though it fails {when(failed.moment)}"
     if not history.steps:
         return effect
-    if not history.saves:
+    if not (saves := [save.step for save in history.saves if save.step <= failed.moment.step]):
         return f"{effect}, with nothing saved"
-    return f"{effect}; the last save before it is at step {history.saves[-1].step:,}"
+    return f"{effect}; the last save before it is at step {saves[-1]:,}"
 
 
 def at(line: str | None) -> str:

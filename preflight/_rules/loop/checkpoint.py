@@ -76,7 +76,7 @@ def _of_the_disk(ran: evidence.ScriptRan) -> Finding | None:
     if written > free:
         message = f"The script writes {size(written)}, and {size(free)} are free."
         return RULE.finding("error", message, fix, effect="a save fails", source=line)
-    steps = (history.stated_epochs or 0) * (history.epoch_steps or 0)
+    steps = history.planned_steps or 0
     saves = len({save.step for save in history.saves})
     if ran.ending.reason is None or not _LEAST_FILES <= saves <= len(writes) or written * steps <= free * history.steps:
         return None

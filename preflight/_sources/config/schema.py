@@ -47,8 +47,10 @@ CHECKS: dict[str, Parser] = {
 }
 _SCRIPT_CHECKS: dict[str, Parser] = {
     "real_steps": values.whole_or_auto,
-    "writes": choice("auto", "overlay", "redirect", "allow"),
+    "writes": choice("auto", "overlay", "redirect", "python", "allow"),
     "keep": values.folders,
+    "connect": values.servers,
+    "max_steps": whole(1),
 }
 _SCRIPT: dict[str, Parser] = {"script": text, "module": text, "args": values.words, "resume_args": values.words}
 SETTINGS: dict[str, Parser] = {

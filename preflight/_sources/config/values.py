@@ -142,6 +142,19 @@ def folders(value: Any) -> tuple[str, ...]:
         raise Invalid("a list of folders, such as [data/cache]") from None
 
 
+def servers(value: Any) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    # YAML reads `db: 5432`, with a space, as a mapping.
+    items = ["{}:{}".format(*next(iter(i.items()))) if isinstance(i, dict) and len(i) == 1 else i for i in items]
+    if not all(isinstance(item, str) and item.strip() for item in items):
+        raise Invalid("a list of servers, such as [db:5432, /run/pg.sock]")
+    for item in items:
+        host, colon, port = item.strip().rpartition(":")
+        if colon and not set(item) & set("/[@") and ":" not in host and not (port.isdecimal() and int(port) < 2**16):
+            raise Invalid(f"a list of servers, such as [db:5432], in which {port!r} is no port")
+    return tuple(item.strip() for item in items)
+
+
 def whole_or_auto(value: Any) -> int | None:
     try:
         return None if str(value).strip().lower() == "auto" else int(whole(1)(value))

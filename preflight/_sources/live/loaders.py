@@ -39,7 +39,7 @@ class _Batches(IterableDataset):
 
 def plain_loader(loader: Any, argument: str) -> DataLoader:
     if is_accelerated(loader):
-        return _without_accelerate(loader.base_dataloader)
+        return _rebuilt(loader.base_dataloader)
     if isinstance(loader, DataLoader):
         return loader
     if isinstance(loader, Dataset | str | bytes | dict) or not isinstance(loader, Iterable):
@@ -92,8 +92,8 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _without_accelerate(loader: DataLoader) -> DataLoader:
-    """Rebuild a loader without Accelerate's parts, which talk to the other ranks or only divide its batches."""
+def _rebuilt(loader: DataLoader) -> DataLoader:
+    """Leave out Accelerate's parts, which talk to the other ranks, and torchdata's, which note each read."""
     dataset, batcher = loader.dataset, loader.batch_sampler
     if type(dataset).__name__ == "IterableDatasetShard":
         dataset = dataset.dataset  # type: ignore[attr-defined]
@@ -105,10 +105,10 @@ def _without_accelerate(loader: DataLoader) -> DataLoader:
         return DataLoader(dataset, loader.batch_size, drop_last=loader.drop_last, **options)
     if batcher is None:
         return DataLoader(dataset, None, sampler=loader.sampler, **options)
-    if type(batcher) is not BatchSampler:
+    if not isinstance(batcher, BatchSampler) or not type(batcher).__module__.startswith(("torch.", "torchdata.")):
         return DataLoader(dataset, batch_sampler=batcher, **options)
     sampler: Any = batcher.sampler
-    if type(sampler).__name__ == "SeedableRandomSampler":
+    if type(sampler).__name__ in ("SeedableRandomSampler", "RandomSampler") and type(sampler) is not RandomSampler:
         sampler = RandomSampler(sampler.data_source, sampler.replacement, sampler.num_samples)
     return DataLoader(dataset, batcher.batch_size, sampler=sampler, drop_last=batcher.drop_last, **options)
 
@@ -118,5 +118,5 @@ def readable(loader: DataLoader) -> DataLoader | str:
     if part := one_shot_part(loader):
         return f"to read it would use up {part}"
     parts = loader.dataset, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
-    is_accelerates = any(type(part).__module__.startswith("accelerate.") for part in parts)
-    return _without_accelerate(loader) if is_accelerates else loader
+    has_state = any(type(part).__module__.startswith(("accelerate.", "torchdata.")) for part in (loader, *parts))
+    return _rebuilt(loader) if has_state else loader

@@ -55,6 +55,7 @@ class Launch:
         seconds = seconds or (math.inf if self.settings.full else checks.budget_s)
         run = Run(self.device or device, seconds, real_steps or checks.real_steps)
         run.excuse, run.machine = self.containment.blame, self.settings.machine
+        run.publish, run.pace.max_steps = self.containment.publish, checks.max_steps
         return run
 
     def carry_out(self, run: Run, more_args: Sequence[str] = ()) -> Ending:

@@ -30,7 +30,9 @@ def plan_of(run: Run, ending: Ending, containment: Containment) -> dict[str, Any
     return {
         "finished": ending.is_finished,
         "stopped": ending.reason,
+        "at_max_steps": ending.is_at_max_steps,
         "steps": history.steps,
+        "planned_steps": _planned_steps(run, ending),
         "real_steps": history.real_steps,
         "jumped_steps": history.jumped_steps,
         "jumped_batches": history.jumped_batches,
@@ -50,8 +52,21 @@ def plan_of(run: Run, ending: Ending, containment: Containment) -> dict[str, Any
         "written_files": len(writes),
         "written_bytes": sum(write.bytes for write in writes),
         "contained_by": containment.method,
-        "held_uploads": containment.refused_uploads,
+        "held_uploads": containment.held_back,
+        "kept_files": containment.kept_files,
     }
+
+
+def _planned_steps(run: Run, ending: Ending) -> int | None:
+    history = run.history
+    if ending.is_finished:
+        return None if history.cut_streams else history.steps
+    planned = history.planned_steps
+    if history.stated_epochs and not history.epoch_steps and run.pace.epoch_batches:  # it is in its first epoch
+        batches_per_step = max(1, history.backwards // max(1, history.steps))
+        planned = history.stated_epochs * -(-run.pace.epoch_batches // batches_per_step)
+    planned = min(filter(None, (planned, run.pace.max_steps)), default=None)
+    return planned if planned and planned >= history.steps else None
 
 
 def _curve(rates: Rates) -> list[list[float]]:

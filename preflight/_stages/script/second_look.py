@@ -16,7 +16,7 @@ from preflight._loop.pace import LEAST_REAL_STEPS
 from preflight._stages.script.launch import Launch
 from preflight._system.fork_server import ForkLost
 
-_STEPS_BEFORE = 2  # that are real and watched: a failure may come of what the step before it kept
+STEPS_BEFORE = 2  # that are real and watched: a failure may come of what the step before it kept
 _GOOD_SCORE = 0.9  # the first run's evaluations began badly, so these begin well
 _MORE_TIME = 3  # than the first run took to get there, so that no more of it is jumped
 
@@ -57,7 +57,7 @@ class _SecondLook(Follower):
 
     def step_ends(self) -> None:
         run = self._run
-        is_near = self.step - _STEPS_BEFORE <= run.history.steps <= self.step + _STEPS_BEFORE
+        is_near = self.step - STEPS_BEFORE <= run.history.steps <= self.step + STEPS_BEFORE
         run.calls.computes_everything, run.watches_everything = is_near, is_near and self.watches
 
     def run_ends(self, ending: Ending) -> None:

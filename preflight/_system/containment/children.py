@@ -1,9 +1,13 @@
-"""Have each Python process that a contained one starts hold back uploads, and share its view of the files."""
+"""Have each Python process that a contained one starts hold back what it sends, and share its view of the files."""
 
 from __future__ import annotations
 
 import os
 from typing import Any
+
+from preflight._system.containment import downloads, redirect
+from preflight._system.containment.client import Keeper
+from preflight._system.containment.outbound import everything
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
@@ -17,7 +21,7 @@ def _join():
     package.__path__ = [{package!r}]
     try:
         from preflight._system.containment.children import join
-        join({upload_log!r}, {redirection!r})
+        join(*{arguments!r})
     finally:
         for name in [name for name in sys.modules if name.partition(".")[0] == "preflight"]:
             del sys.modules[name]
@@ -30,18 +34,16 @@ if _hidden:
 """
 
 
-def hand_down(folder: str, upload_log: str, redirection: dict[str, Any] | None) -> None:
+def hand_down(folder: str, scratch: str, changes: dict[str, str], redirection: dict[str, Any] | None) -> None:
     """Write a `sitecustomize` into `folder`, and put that first on the PYTHONPATH."""
-    text = _SITECUSTOMIZE.format(package=_PACKAGE, folder=folder, upload_log=upload_log, redirection=redirection)
+    text = _SITECUSTOMIZE.format(package=_PACKAGE, folder=folder, arguments=(scratch, changes, redirection))
     with open(os.path.join(folder, "sitecustomize.py"), "w", encoding="utf-8") as file:
         file.write(text)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
 
 
-def join(upload_log: str, redirection: dict[str, Any] | None) -> None:
+def join(scratch: str, changes: dict[str, str], redirection: dict[str, Any] | None) -> None:
     """Set up a new interpreter. What the kernel enforces, it has inherited."""
-    from preflight._system.containment import redirect, uploads
-
-    if redirection:
-        redirect.install(**redirection)
-    uploads.install(upload_log)
+    everything.install(keeper := Keeper(scratch))
+    view = redirect.install(**redirection) if redirection else None
+    downloads.install(keeper, changes, view.refresh if view else lambda: None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import functools
 import glob
 import io
@@ -13,6 +14,7 @@ import posix
 import stat
 import sys
 import tempfile
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,17 +25,19 @@ from preflight._system.containment.view import Entry, View
 GENUINE = "_preflight_is_genuine"
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _EXCLUSIVE = os.O_CREAT | os.O_EXCL
+_UNNAMED = getattr(os, "O_TMPFILE", 0)  # only Linux has it
+_LONGEST_PATH = 1024  # on macOS
 
 
 def find(view: View, path: Any, dir_fd: int | None = None, follow: bool = True) -> Entry:
     """Look up whatever `os` takes for a path: text, bytes, a path object or a descriptor."""
     if isinstance(path, int):
         posix.fstat(path)
-        return view.find(posix.readlink(f"/proc/self/fd/{path}"), follow=False)
+        return view.find(_path_of(path), follow=False)
     if not (text := os.fsdecode(path)):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
     if text[0] != "/":
-        start = posix.getcwd() if dir_fd is None else posix.readlink(f"/proc/self/fd/{dir_fd}")
+        start = posix.getcwd() if dir_fd is None else _path_of(dir_fd)
         text = f"{start}/{text}"
     entry = view.find(text, follow or text[-1] == "/")
     if text[-1] == "/" and entry.status and not (entry.is_folder or entry.is_link):
@@ -60,11 +64,13 @@ def install(view: View, temporary_folder: str) -> None:
         **dict.fromkeys(("remove", "unlink"), calls.remove),
         **dict.fromkeys(("rename", "replace"), calls.rename),
         **dict.fromkeys(("chmod", "chown", "utime", "setxattr", "removexattr"), calls.alter),
+        "chflags": calls.alter,
         "lchown": functools.partial(calls.alter, follow=False),
         "fchmod": lambda _, fd, mode: os.chmod(fd, mode),
         "fchown": lambda _, fd, uid, gid: os.chown(fd, uid, gid),
     }
-    pairs = [(getattr(posix, name), stand_ins.stand_in(getattr(posix, name), call)) for name, call in wrappers.items()]
+    originals = {getattr(posix, name): call for name, call in wrappers.items() if hasattr(posix, name)}
+    pairs = [(original, stand_ins.stand_in(original, call)) for original, call in originals.items()]
     for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         able.update([replacement for original, replacement in pairs if original in able])
     pairs.append((io.open, stand_ins.stand_in(io.open, calls.open_file)))
@@ -74,12 +80,14 @@ def install(view: View, temporary_folder: str) -> None:
 
 
 def _replace_in_classes(pairs: list[tuple[Any, Any]]) -> None:
-    """Replace the functions that some versions of `pathlib` and `glob` keep in classes, and NumPy in a table."""
+    """Replace the functions that some versions of the standard library keep in classes, and NumPy in a table."""
     by_identity = {id(original): replacement for original, replacement in pairs}
-    for owner in (*vars(pathlib).values(), *vars(glob).values()):
+    for owner in (*vars(pathlib).values(), *vars(glob).values(), *vars(tempfile).values()):
         for name, value in list(vars(owner).items()) if isinstance(owner, type) else ():
             if replacement := by_identity.get(id(getattr(value, "__func__", value))):
                 setattr(owner, name, replacement)
+            elif isinstance(value, types.FunctionType) and value.__defaults__:
+                value.__defaults__ = tuple(by_identity.get(id(each), each) for each in value.__defaults__)
     if openers := getattr(sys.modules.get("numpy.lib._datasource"), "_file_openers", None):
         openers._file_openers[None] = open
 
@@ -135,7 +143,7 @@ class _Calls:
             entry = find(view, path, dir_fd, follow=not (is_exclusive or flags & os.O_NOFOLLOW))
             if is_exclusive:
                 actual = view.to_create(entry)
-            elif flags & os.O_TMPFILE == os.O_TMPFILE:
+            elif _UNNAMED and flags & _UNNAMED == _UNNAMED:
                 actual = view.to_alter(entry)
             elif flags & _WRITING and (entry.status or flags & os.O_CREAT):
                 actual = view.to_write(entry, with_content=not flags & os.O_TRUNC)
@@ -276,6 +284,12 @@ class _ListedEntry:
 def _like(given: Any, text: str) -> Any:
     """Return text as bytes if the script's own path was bytes."""
     return os.fsencode(text) if not isinstance(given, int) and isinstance(os.fspath(given), bytes) else text
+
+
+def _path_of(descriptor: int) -> str:
+    if sys.platform == "darwin":
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(_LONGEST_PATH)).rstrip(b"\0"))
+    return posix.readlink(f"/proc/self/fd/{descriptor}")
 
 
 def _is_named_file(descriptor: int) -> bool:

@@ -24,6 +24,9 @@ class Method:
         """Return, for each folder as the script knows it, the folder that holds the changes to it."""
         return {}
 
+    def refresh(self) -> None:
+        """Take note that files have been published, and so are now really there."""
+
     def real_stat(self, path: str) -> os.stat_result:
         """Return what `lstat` says of a path to everybody else."""
         return posix.lstat(path)

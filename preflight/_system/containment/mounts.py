@@ -65,6 +65,11 @@ def bind(source: str, target: str, with_mounts: bool = True) -> None:
     _check(_libc.mount(os.fsencode(source), os.fsencode(target), None, ctypes.c_ulong(flags), None), source)
 
 
+def tmpfs(target: str, size_bytes: int) -> None:
+    options = f"size={size_bytes},mode=700".encode()
+    _check(_libc.mount(b"tmpfs", os.fsencode(target), b"tmpfs", ctypes.c_ulong(0), options), target)
+
+
 def make_read_only(target: str) -> None:
     """Make a mount read-only, with all that are under it."""
     attributes = struct.pack("=4Q", _READ_ONLY, 0, 0, 0)

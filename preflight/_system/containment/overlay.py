@@ -19,7 +19,7 @@ from collections.abc import Iterator, Sequence
 from preflight._core import debug
 from preflight._system.containment import mounts
 from preflight._system.containment.method import Method, Unavailable
-from preflight._system.containment.places import DEVICES, is_within
+from preflight._system.containment.places import DEVICES, SHARED_MEMORY, is_within
 
 # /run holds the sockets of the GPU driver and the name service, which do not answer through an overlay.
 _NEVER_OVERLAID = ("/sys", "/run")
@@ -41,13 +41,13 @@ _CAUSES = {
 class Overlay(Method):
     name = "overlay"
 
-    def __init__(self, scratch: str, layer: str, kept: Sequence[str]) -> None:
+    def __init__(self, scratch: str, layer: str, sockets: Sequence[str]) -> None:
         """Move this process into the new root. A fork tries it first, since there is no way back."""
         if sys.platform != "linux":
             raise Unavailable("it needs Linux")
-        if failure := _failure_in_a_fork(scratch, kept):
+        if failure := _failure_in_a_fork(scratch, sockets):
             raise Unavailable(failure)
-        root = _Root(scratch, layer, kept)
+        root = _Root(scratch, layer, sockets)
         try:
             root.leave_shared_mounts()
         except OSError as error:
@@ -97,9 +97,9 @@ def fits_badly() -> bool:
 
 
 class _Root:
-    def __init__(self, scratch: str, layer: str, kept: Sequence[str]) -> None:
+    def __init__(self, scratch: str, layer: str, sockets: Sequence[str]) -> None:
         self.uppers: dict[str, str] = {}
-        self._scratch, self._layer, self._kept = scratch, layer, kept
+        self._scratch, self._layer, self._sockets = scratch, layer, sockets
         self._job = os.getcwd()
         self._mounts = mounts.table()
         # Owners are read now: in a user namespace all but one's own look alike.
@@ -113,11 +113,14 @@ class _Root:
 
     def enter(self) -> None:
         self._cover("/")
+        if os.path.isdir(SHARED_MEMORY):
+            self._cover_shared_memory()
         if not self._is_overlaid(self._job):  # as under /dev/shm or /run
             self._overlay(self._job, self._job)
             self._cover_all(self._mounts_under(self._job))
-        for path in self._kept:
-            mounts.bind(path, self._root + path)
+        for path in self._sockets:  # none answers through an overlay
+            if os.path.exists(self._root + path):
+                mounts.bind(path, self._root + path)
         mounts.bind(self._scratch, self._root + self._scratch, with_mounts=False)
         os.chroot(self._root)
         os.chdir(self._job)
@@ -143,6 +146,18 @@ class _Root:
         else:
             self._bind_read_only(path)
             self._cover_all(self._mounts_under(path))
+
+    def _cover_shared_memory(self) -> None:
+        """Keep its changes in memory, where a loader's workers need them, with as much room as the real one has."""
+        memory, real = tempfile.mkdtemp(dir=self._parts), os.path.realpath(SHARED_MEMORY)
+        mounts.tmpfs(memory, max(1, shutil.disk_usage(real).free))
+        os.mkdir(work := f"{memory}/work")
+        self._mirror(real, upper := f"{memory}/upper")
+        try:
+            mounts.overlay(real, upper, work, self._root + real, self._is_unprivileged)
+        except OSError as error:  # the script then finds it empty
+            debug.record(error)
+            mounts.bind(upper, self._root + real)
 
     def _cover_folder(self, path: str) -> None:
         inside = self._mounts_under(path)
@@ -236,12 +251,12 @@ class _Root:
         return os.stat(self._root + path).st_dev in devices
 
 
-def _failure_in_a_fork(scratch: str, kept: Sequence[str]) -> str:
+def _failure_in_a_fork(scratch: str, sockets: Sequence[str]) -> str:
     """Return why a fork could not enter a new root, or nothing if it could."""
     reading, writing = os.pipe()
     if (pid := os.fork()) == 0:
         try:
-            root = _Root(scratch, tempfile.mkdtemp(prefix="trial-", dir=scratch), kept)
+            root = _Root(scratch, tempfile.mkdtemp(prefix="trial-", dir=scratch), sockets)
             root.leave_shared_mounts()
             root.check_deletions()
             root.enter()

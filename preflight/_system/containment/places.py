@@ -1,14 +1,16 @@
-"""Say which folders a contained script really writes to, and which files are not worth reporting."""
+"""Say which folders are caches, and which files are not worth reporting."""
 
 from __future__ import annotations
 
 import contextlib
 import getpass
 import os
+import posix
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 
-DEVICES = ("/dev", "/proc")
+DEVICES = ("/dev", "/proc")  # which stay writable
+SHARED_MEMORY = "/dev/shm"  # which does not
 _CACHE_NAMES = {"__pycache__", ".cache", ".nv", ".triton"}
 _TEMPORARY_PREFIXES = ("tmp", "pymp-", "torch-shm-", "torchelastic_", "torchinductor_")
 
@@ -18,17 +20,39 @@ def is_within(path: str, folders: Iterable[str]) -> bool:
     return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
 
 
-def make_kept(keep: Sequence[str]) -> list[str]:
-    """Return the real paths of `keep` and of the download caches, and make those that are missing."""
-    protected = (os.getcwd(), os.path.realpath(os.path.expanduser("~")))
-    caches = [cache for cache in map(_real, _caches()) if not any(is_within(path, [cache]) for path in protected)]
-    kept = []
-    for path in (*caches, *map(_real, keep)):
-        with contextlib.suppress(OSError):  # the script could not make it either
-            os.makedirs(path, exist_ok=True)
-        if os.path.exists(path):
-            kept.append(path)
-    return kept
+def real_paths(paths: Iterable[str]) -> list[str]:
+    return [os.path.realpath(os.path.expanduser(path)) for path in paths]
+
+
+def caches() -> list[str]:
+    """Return the caches of downloads and of compiled kernels, but for one that holds the job's folder or the home."""
+    protected = real_paths([".", "~"])
+    found = real_paths([*_download_caches(), *compiler_caches().values()])
+    return [cache for cache in found if not any(is_within(path, [cache]) for path in protected)]
+
+
+def compiler_caches() -> dict[str, str]:
+    """Return them by the variable that moves each."""
+    defaults = {
+        "PYTORCH_KERNEL_CACHE_PATH": f"{_setting('XDG_CACHE_HOME', '~/.cache')}/torch/kernels",
+        "TORCHINDUCTOR_CACHE_DIR": f"{tempfile.gettempdir()}/torchinductor_{_user()}",
+        "TRITON_CACHE_DIR": _setting("TRITON_HOME", "~") + "/.triton/cache",
+        "CUDA_CACHE_PATH": "~/.nv/ComputeCache",
+    }
+    return {name: _setting(name, default) for name, default in defaults.items()}
+
+
+def files_in(folder: str, with_links: bool = False) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield the regular files that are really under a folder, which may be changing."""
+    waiting = [folder]
+    while waiting:
+        with contextlib.suppress(OSError), posix.scandir(waiting.pop()) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    waiting.append(entry.path)
+                elif entry.is_file(follow_symlinks=False) or (with_links and entry.is_symlink()):
+                    with contextlib.suppress(FileNotFoundError):
+                        yield entry.path, entry.stat(follow_symlinks=False)
 
 
 def is_incidental(path: str, job_folder: str, temporary_folder: str) -> bool:
@@ -41,30 +65,20 @@ def is_incidental(path: str, job_folder: str, temporary_folder: str) -> bool:
     return not _CACHE_NAMES.isdisjoint(path.split("/"))
 
 
-def _real(path: str) -> str:
-    return os.path.realpath(os.path.expanduser(path))
+def _setting(name: str, default: str) -> str:
+    return os.environ.get(name) or default
 
 
-def _caches() -> list[str]:
-    """Return the caches of downloads and of compiled kernels, found as their libraries find them."""
-
-    def setting(name: str, default: str) -> str:
-        return os.environ.get(name) or default
-
-    caches = setting("XDG_CACHE_HOME", "~/.cache")
-    hugging_face = setting("HF_HOME", f"{caches}/huggingface")
-    torch_home = setting("TORCH_HOME", f"{caches}/torch")
+def _download_caches() -> list[str]:
+    """Return them as their libraries find them, with that of torch's extensions, which is slow to fill too."""
+    caches = _setting("XDG_CACHE_HOME", "~/.cache")
+    hugging_face = _setting("HF_HOME", f"{caches}/huggingface")
     return [
-        setting("HF_HUB_CACHE", setting("HUGGINGFACE_HUB_CACHE", f"{hugging_face}/hub")),
-        setting("HF_DATASETS_CACHE", f"{hugging_face}/datasets"),
-        setting("HF_MODULES_CACHE", f"{hugging_face}/modules"),
-        setting("HF_XET_CACHE", f"{hugging_face}/xet"),
-        f"{torch_home}/hub",
-        setting("PYTORCH_KERNEL_CACHE_PATH", f"{caches}/torch/kernels"),
-        setting("TORCH_EXTENSIONS_DIR", f"{caches}/torch_extensions"),
-        setting("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/torchinductor_{_user()}"),
-        setting("TRITON_CACHE_DIR", setting("TRITON_HOME", "~") + "/.triton/cache"),
-        setting("CUDA_CACHE_PATH", "~/.nv/ComputeCache"),
+        _setting("HF_HUB_CACHE", _setting("HUGGINGFACE_HUB_CACHE", f"{hugging_face}/hub")),
+        _setting("HF_DATASETS_CACHE", f"{hugging_face}/datasets"),
+        _setting("HF_MODULES_CACHE", f"{hugging_face}/modules"),
+        _setting("TORCH_HOME", f"{caches}/torch") + "/hub",
+        _setting("TORCH_EXTENSIONS_DIR", f"{caches}/torch_extensions"),
     ]
 
 

@@ -13,9 +13,18 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any
 
-from preflight._system.containment import file_calls, imports, landlock, library_calls, program_calls
+from preflight._system.containment import (
+    file_calls,
+    imports,
+    landlock,
+    library_calls,
+    places,
+    program_calls,
+    unenforced,
+)
+from preflight._system.containment.client import Keeper
 from preflight._system.containment.method import Method, Unavailable
-from preflight._system.containment.places import DEVICES, is_within
+from preflight._system.containment.places import DEVICES, SHARED_MEMORY, is_within
 from preflight._system.containment.view import Entry, View
 
 # How C, torch and SQLite word a refusal.
@@ -27,21 +36,30 @@ _WORDS = re.compile(r"""[^\s'"`‘’:,;()\[\]]+""")
 _WRITE_REFUSED = "preflight refuses the writes that it cannot redirect, which are those of compiled code and programs"
 _NOT_SEEN = "preflight redirected that file, and compiled code and programs do not see it"
 _PROGRAM_RAN = "preflight cannot redirect the writes of other programs, and the script had started {}"
-_KEPT_APART = "preflight cannot remove a kept folder, or link files into or out of it"
+_KEPT_APART = "preflight cannot link a redirected file with one in the temporary folder"
 
 
 class Redirect(Method):
     name = "redirect"
+    is_enforced = True
 
-    def __init__(self, scratch: str, layer: str, kept: Sequence[str]) -> None:
-        if is_within(os.getcwd(), DEVICES):
+    def __init__(self, scratch: str, layer: str, sockets: Sequence[str]) -> None:
+        if is_within(os.getcwd(), DEVICES) and not is_within(os.getcwd(), [SHARED_MEMORY]):
             raise Unavailable("the job's folder is under /dev, which has to stay writable")
-        writable = [*DEVICES, scratch, *kept]
-        self._settings = {"layer": layer, "writable": writable, "usual_temporary": tempfile.gettempdir()}
-        if not landlock.restrict(writable):
+        if self.is_enforced and is_within(os.getcwd(), [SHARED_MEMORY]):
+            raise Unavailable("the job's folder is in shared memory, where the kernel has to let compiled code write")
+        self._settings: dict[str, Any] = {"scratch": scratch, "layer": layer, "is_enforced": self.is_enforced}
+        self._settings["usual_temporary"] = tempfile.gettempdir()
+        if self.is_enforced and not landlock.restrict([*DEVICES, scratch]):
             raise Unavailable("the kernel has no Landlock")
-        self._view = install(layer, writable, tempfile.gettempdir())
+        for name in places.compiler_caches():  # compilers and the driver must really write, and see what they wrote
+            os.environ[name] = os.path.join(scratch, name.lower())
+        os.environ["GIT_OPTIONAL_LOCKS"] = "0"  # or `git status` would write its index
+        self._view = install(**self._settings)
         self._program_log = _program_log(layer)
+
+    def refresh(self) -> None:
+        self._view.refresh()
 
     def for_children(self) -> dict[str, Any] | None:
         return self._settings
@@ -86,18 +104,27 @@ class Redirect(Method):
         return entries
 
 
-def install(layer: str, writable: Sequence[str], usual_temporary: str) -> View:
+class PythonOnly(Redirect):
+    """The kernel refuses nothing, so the programs and libraries that would write past Python are kept out."""
+
+    name = "python"
+    is_enforced = False
+
+
+def install(scratch: str, layer: str, is_enforced: bool, usual_temporary: str) -> View:
     """Redirect the calls of this Python process."""
     temporary = os.path.join(layer, "tmp")
     os.makedirs(temporary, exist_ok=True)
     tempfile.tempdir = usual_temporary
     os.environ.setdefault("TMPDIR", temporary)  # for compilers. A folder that the user has set may hold staged data
     sys.dont_write_bytecode = True
-    view = View(layer, writable)
+    view = View(layer, [*DEVICES, scratch])
     file_calls.install(view, temporary)
     library_calls.install(view)
-    program_calls.install(view, _program_log(layer))
+    program_calls.install(view, _program_log(layer), Keeper(scratch), is_enforced)
     imports.install(view)
+    if not is_enforced:
+        unenforced.install(Keeper(scratch))
     return view
 
 

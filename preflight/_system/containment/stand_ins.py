@@ -56,7 +56,7 @@ def replace_everywhere(pairs: Sequence[tuple[Any, Any]]) -> None:
     """Put each stand-in in its original's place in all modules, under whatever name they imported it."""
     by_identity = {id(original): replacement for original, replacement in pairs}
     for name, module in list(sys.modules.items()) if pairs else ():
-        if name not in _LEFT_ALONE and isinstance(module, types.ModuleType):
+        if name not in _LEFT_ALONE and issubclass(type(module), types.ModuleType):
             names = object.__getattribute__(module, "__dict__")  # a lazy module would load itself if asked
             names.update({key: by_identity[id(value)] for key, value in names.items() if id(value) in by_identity})
 
@@ -71,6 +71,9 @@ def wrap_on_import(module: str, wrappers: dict[str, Wrapper]) -> None:
                 *owners, name = dotted.split(".")
                 owner = functools.reduce(getattr, owners, loaded)
                 original = getattr(owner, name)
+                if isinstance(original, types.MethodType) and isinstance(original.__self__, type):
+                    setattr(owner, name, classmethod(stand_in(original.__func__, wrapper)))
+                    continue
                 setattr(owner, name, replacement := stand_in(original, wrapper))
                 functions += [] if owners else [(original, replacement)]
         replace_everywhere(functions)

@@ -13,9 +13,12 @@ import hashlib
 import mmap
 import os
 import posix
+import shutil
 import stat
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from preflight._system.containment.places import SHARED_MEMORY
 
 _MOST_LINKS = 40  # as in the kernel
 _MOST_CACHED_FOLDERS = 100_000  # about 50 MB, in each reader
@@ -41,6 +44,7 @@ class Entry(NamedTuple):
 
 class View:
     def __init__(self, layer: str, kept: Sequence[str]) -> None:
+        """Changes under the `kept` folders are real, but for those in shared memory."""
         self.files = f"{layer}/files"
         self._marks = f"{layer}/hidden"
         self._kept = frozenset(kept)
@@ -125,7 +129,7 @@ class View:
             self._open_parent(target)
         else:
             self._check_removal(target, source.is_folder)
-        origin = source.path if source.is_kept else self._copy_all_up(source)
+        origin = source.path if source.is_kept else self.copy_all_up(source)
         destination = target.path if target.is_kept else self.files + target.path
         try:
             posix.rename(origin, destination)
@@ -136,6 +140,19 @@ class View:
             _move_by_copying(origin, destination)
         self._hide(source)
         self._hide(target)
+
+    def copy_all_up(self, entry: Entry) -> str:
+        """Return a place in the layer that holds all of a file or folder."""
+        if entry.actual == entry.path:
+            self._copy_up(entry)
+            for name in self.names_in(entry) if entry.is_folder else ():
+                self.copy_all_up(self._child(entry, name))
+        return self.files + entry.path
+
+    def refresh(self) -> None:
+        """Take note that files of the layer may now really exist too."""
+        if not self.is_untouched():
+            self.note_change()
 
     def note_change(self) -> None:
         self._stamp[:] = os.urandom(len(_UNTOUCHED))
@@ -169,9 +186,9 @@ class View:
 
     def _child(self, parent: Entry, name: str) -> Entry:
         path = f"{parent.path.rstrip('/')}/{name}"
-        if parent.is_kept or path in self._kept:
+        if (parent.is_kept and path != SHARED_MEMORY) or path in self._kept:
             return Entry(path, path, _status(path), is_kept=True)
-        if not parent.has_copy:
+        if not parent.has_copy and not parent.is_kept:
             return Entry(path, path, _status(path))
         is_hidden = parent.is_hidden or posix.access(f"{self._marks}/{_digest(path)}", os.F_OK)
         real, copy = None if is_hidden else _status(path), _status(self.files + path)
@@ -225,13 +242,6 @@ class View:
                 posix.unlink(draft)
         return copy
 
-    def _copy_all_up(self, entry: Entry) -> str:
-        if entry.actual == entry.path:
-            self._copy_up(entry)
-            for name in self.names_in(entry) if entry.is_folder else ():
-                self._copy_all_up(self._child(entry, name))
-        return self.files + entry.path
-
     def _hide(self, entry: Entry) -> None:
         if not entry.is_kept and not entry.is_hidden:
             posix.close(posix.open(f"{self._marks}/{_digest(entry.path)}", os.O_WRONLY | os.O_CREAT, 0o600))
@@ -265,11 +275,13 @@ def _copy(source: str, target: str, with_content: bool = True) -> None:
     if stat.S_ISLNK(status.st_mode):
         posix.symlink(posix.readlink(source), target)
         return
-    posix.mknod(target, stat.S_IFMT(status.st_mode) | 0o600)
+    if stat.S_ISREG(status.st_mode):
+        posix.close(posix.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+    else:
+        posix.mknod(target, stat.S_IFMT(status.st_mode) | 0o600)
     if with_content and stat.S_ISREG(status.st_mode):
         with open(posix.open(source, os.O_RDONLY), "rb") as old, open(posix.open(target, os.O_WRONLY), "wb") as new:
-            while posix.sendfile(new.fileno(), old.fileno(), None, 2**30):
-                pass
+            shutil.copyfileobj(old, new)
         posix.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
     # The copy is ours, so the owner's bits must allow what the group's did.
     posix.chmod(target, stat.S_IMODE(status.st_mode) | (stat.S_IWUSR if posix.access(source, os.W_OK) else 0))

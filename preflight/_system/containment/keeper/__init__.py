@@ -1,0 +1,1 @@
+"""The one process of a check that stays outside the containment, and decides what may leave it."""

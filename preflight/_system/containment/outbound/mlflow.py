@@ -1,0 +1,64 @@
+"""Stand in for what a script makes on an MLflow server. What was there before is read from the server itself."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+import uuid
+from typing import Any
+
+from preflight._system.containment.outbound.messages import Answer, Request
+
+_CALL = re.compile(r".*/api/\d\.\d/mlflow(?P<call>[-/].*)")
+_RUN, _MODEL = "preflight", "m-preflight"  # begin the ids that are made up, so that any process knows them
+_EXPERIMENT = "999999999999"
+
+
+class Mlflow:
+    def __init__(self, folder: str) -> None:
+        """The artifacts of made-up runs and models go under `folder`."""
+        self._folder = folder
+        self._experiments: dict[str, str] = {}  # their names, by id
+
+    def answer(self, request: Request) -> Answer | None:
+        if not (found := _CALL.fullmatch(request.url.path)):
+            return None
+        call, fields = found["call"], request.fields
+        value = self._read(call, fields) if request.only_reads else self._written(call, fields)
+        return None if value is None else Answer.of_json(value)
+
+    def _read(self, call: str, fields: dict[str, Any]) -> dict[str, Any] | None:
+        if call.startswith("/experiments/get"):
+            for made_up, name in self._experiments.items():
+                if fields.get("experiment_id") == made_up or fields.get("experiment_name") == name:
+                    return {"experiment": {"experiment_id": made_up, "name": name, "lifecycle_stage": "active"}}
+        if call.startswith(f"/logged-models/{_MODEL}"):
+            return self._model(call.split("/")[2])
+        if str(run := fields.get("run_id") or fields.get("run_uuid")).startswith(_RUN):
+            return {"run": {"info": self._run_info(str(run), fields)}} if call == "/runs/get" else {}
+        return {} if self._experiments.keys() & set(fields.get("experiment_ids", ())) else None
+
+    def _written(self, call: str, fields: dict[str, Any]) -> dict[str, Any]:
+        if call == "/experiments/create":
+            self._experiments[made_up := f"{_EXPERIMENT}{len(self._experiments)}"] = fields.get("name", "")
+            return {"experiment_id": made_up}
+        if call == "/runs/create":
+            return {"run": {"info": self._run_info(_RUN + uuid.uuid4().hex[len(_RUN) :], fields)}}
+        if call == "/runs/update":
+            return {"run_info": self._run_info(fields.get("run_id", _RUN), fields)}
+        if call.startswith("/logged-models"):
+            return self._model([*call.split("/")[2:], _MODEL + uuid.uuid4().hex][0])
+        if call == "/model-versions/create":
+            return {"model_version": {"name": fields.get("name"), "version": "1", "status": "READY"}}
+        return {"registered_model": {"name": fields.get("name")}} if call == "/registered-models/create" else {}
+
+    def _run_info(self, run: str, fields: dict[str, Any]) -> dict[str, Any]:
+        names = {"run_id": run, "run_uuid": run, "run_name": fields.get("run_name") or _RUN}
+        state = {"status": "RUNNING", "lifecycle_stage": "active", "start_time": int(time.time() * 1000)}
+        experiment = fields.get("experiment_id") or next(reversed(self._experiments), "0")
+        return names | state | {"experiment_id": experiment, "artifact_uri": os.path.join(self._folder, run)}
+
+    def _model(self, model: str) -> dict[str, Any]:
+        info = {"model_id": model, "name": "model", "experiment_id": "0", "status": "LOGGED_MODEL_READY"}
+        return {"model": {"info": info | {"artifact_uri": os.path.join(self._folder, model)}}}
