@@ -88,7 +88,10 @@ def tell_of_jump(batches: int) -> None:
     for frame in _frames():
         loop: Any = frame.f_locals.get("self") if frame.f_code.co_name == "advance" else None
         if type(loop).__name__ == "_TrainingEpochLoop":
-            loop.batch_progress.increment_by(batches)
+            # Lightning has `increment_by` for this only from 2.5.
+            for counts in (loop.batch_progress.total, loop.batch_progress.current):
+                for stage in ("ready", "started", "processed", "completed"):
+                    setattr(counts, stage, getattr(counts, stage) + batches)
             frame.f_locals["data_fetcher"].fetched += batches
             return
 

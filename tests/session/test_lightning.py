@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from scripts import check_script
 from support import RARE, Samples, assert_clean, features, loader, only, rarely, row, skipped, write
 from torch import nn
 from torch.nn import functional as F
@@ -65,7 +66,7 @@ class ByHand(Classifier):
 def fit(kind, folder, checked, dataset=None, **options):
     from preflight.integrations.lightning import PreflightCallback
 
-    L.seed_everything(0, verbose=False)
+    L.seed_everything(0)
     model, callbacks, logger = kind(), [PreflightCallback()] * checked, L.pytorch.loggers.CSVLogger(folder, version=0)
     quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = L.Trainer(accelerator="cpu", max_epochs=2, logger=logger, callbacks=callbacks, **quiet, **options)
@@ -187,6 +188,34 @@ def test_a_batch_hook_that_raises_is_reported(tmp_path):
 
     with pytest.raises(preflight.PreflightError, match="KeyError"):
         fit(Broken, tmp_path, True)
+
+
+def test_a_script_whose_epochs_are_shortened_still_validates_after_each(tmp_path):
+    script = """
+        import time, lightning, torch
+        from torch.utils.data import DataLoader, TensorDataset
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.fc, self.validated_after = torch.nn.Linear(4, 2), []
+            def training_step(self, batch, batch_idx):
+                time.sleep(0.05)
+                return torch.nn.functional.cross_entropy(self.fc(batch[0]), batch[1])
+            def validation_step(self, batch, batch_idx):
+                self.fc(batch[0])
+                self.validated_after.append(self.trainer.fit_loop.epoch_loop.total_batch_idx + 1)
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.1)
+        x = torch.randn(1608, 4)
+        train, val = (DataLoader(TensorDataset(part, (part[:, 0] > 0).long()), 8) for part in x.split(1600))
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=6, num_sanity_val_steps=0, **quiet)
+        trainer.fit(model := Model(), train, val)
+        assert model.validated_after == [200, 400, 600, 800, 1000, 1200], model.validated_after
+        """
+    report = check_script(tmp_path, script, budget_s=30, real_steps=3)
+    plan = report.to_dict()["script"]
+    assert report.ok and plan["finished"] and plan["jumped_steps"], str(report)
 
 
 def test_the_callback_imports_with_only_pytorch_lightning():
