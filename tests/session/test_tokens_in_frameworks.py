@@ -74,6 +74,9 @@ def test_the_trainers_callback(tmp_path):
     transformers = pytest.importorskip("transformers")
     from preflight.integrations.transformers import PreflightCallback
 
+    # Accelerate 1.1 shares an earlier test's unfinished loader, and so a second tokenizer, with every later Trainer.
+    pytest.importorskip("accelerate.state").GradientState._reset_state()
+
     def without_ends(rows):
         ids = padded(rows)
         return {"input_ids": ids, "labels": ids.masked_fill((ids == PAD) | (ids == END), -100)}

@@ -1,7 +1,5 @@
 """Trainers that step in their own way. Each is healthy, and trains to its end after the check."""
 
-import os
-
 import pytest
 import torch
 from support import assert_clean, features, skipped
@@ -10,7 +8,6 @@ from torch.nn import functional as F
 
 pytestmark = pytest.mark.heavy
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 transformers, datasets = pytest.importorskip("transformers"), pytest.importorskip("datasets")
 
 WORDS = ["<pad>", "<s>", "</s>", "<unk>", *(f"w{number}" for number in range(4, 32))]
@@ -106,11 +103,11 @@ def length(completions, **_):
 
 @pytest.mark.parametrize("kind", ["dpo", "reward", "grpo"])
 def test_trl_trainers_are_stepped(arguments, kind):
-    trl = pytest.importorskip("trl")
+    trl = pytest.importorskip("trl", minversion="0.14" if kind == "grpo" else None)
     if kind == "dpo":
         trainer = trl.DPOTrainer(llama(), ref_model=llama(), args=trl.DPOConfig(**arguments), **preferences())
     elif kind == "reward":
-        model = llama("LlamaForSequenceClassification", num_labels=1)
+        model = llama("LlamaForSequenceClassification", num_labels=1, pad_token_id=WORDS.index("<pad>"))
         trainer = trl.RewardTrainer(model, args=trl.RewardConfig(**arguments), **preferences())
     else:
         options = trl.GRPOConfig(**arguments, num_generations=2, max_completion_length=4)
@@ -119,7 +116,8 @@ def test_trl_trainers_are_stepped(arguments, kind):
 
 
 def test_qlora_is_stepped_where_eval_mode_would_repack_it(arguments, tmp_path):
-    bitsandbytes, peft = pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
+    bitsandbytes = pytest.importorskip("bitsandbytes", minversion="0.49")  # the first to repack weights for a CPU
+    peft = pytest.importorskip("peft")
     llama(width=128).save_pretrained(tmp_path / "base")
     four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = transformers.AutoModelForCausalLM.from_pretrained(

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from transformers import Trainer
 
 from preflight._core.failure import Failure
 from preflight._device.device import Device
@@ -65,9 +67,11 @@ class _Steps:
 
     def train(self, model: Any, batch: Any) -> Any:
         trainer = self._trainer
+        # The loop passes the device from Transformers 4.50, whatever the signature of a subclass's method is.
+        device = [self._device()] if "device" in inspect.signature(Trainer.get_batch_samples).parameters else []
         with self._as_in_loop():
             try:
-                (batch,), items = trainer.get_batch_samples(iter([batch]), 1, self._device())
+                (batch,), items = trainer.get_batch_samples(iter([batch]), 1, *device)
             except Exception as error:
                 raise CannotImitate(str(Failure.caught(error))) from error
             return trainer.training_step(trainer.model_wrapped, batch, items)
@@ -96,6 +100,8 @@ class _Steps:
         if self._is_simulated:
             device = self._device()
             patches += [(type(trainer.args), "device", device), (type(trainer.accelerator), "device", device)]
+            # Without a GPU, Transformers 4 autocasts the whole of `compute_loss`, and not only the model.
+            patches.append((trainer, "use_cpu_amp", False))
         try:
             with patched(patches):
                 yield
