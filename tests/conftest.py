@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 
 import pytest
@@ -9,7 +10,10 @@ from preflight._system.inheritance import maps_a_file_for_writing
 # Tests run side by side, and so do their ranks, which must meet on loopback.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("PREFLIGHT", None)
+# The tests' datasets hold lambdas, which the fork server, the default from Python 3.14, could not send to a worker.
+multiprocessing.set_start_method("fork", force=True)
 
 
 @pytest.fixture(autouse=True)
