@@ -1,8 +1,12 @@
 VENV ?= .venv
 PYTHON ?= python3
 BIN := $(VENV)/bin
+OLDEST_VENV ?= .venv-oldest
+OLDEST_PYTHON ?= python3.10
+NEWEST_VENV ?= .venv-newest
+NEWEST_PYTHON ?= python3.14
 
-.PHONY: demo test test-heavy lint cases quick-cases bench test-gpu compare-gpu docs
+.PHONY: demo test test-heavy test-versions test-oldest test-newest lint cases quick-cases bench test-gpu compare-gpu docs
 
 demo: $(VENV)/.runtime
 	$(BIN)/preflight run examples/train.py --epochs 30; test $$? -eq 1
@@ -18,6 +22,29 @@ test: $(VENV)/.development
 
 test-heavy: $(VENV)/.development
 	$(call tests,heavy)
+
+# The lower bounds in pyproject.toml, and the releases of other libraries that go with them.
+OLDEST := 'torch==2.6.*' 'lightning==2.2.*' 'transformers==4.46.*' 'pytorch-lightning==2.2.*' 'torchvision==0.21.*' \
+	'numpy==1.24.*' 'accelerate==1.1.*' 'peft==0.13.*' 'trl==0.12.*' 'datasets==3.1.*' 'torchdata==0.10.*' \
+	'bitsandbytes==0.45.*' 'opencv-python-headless==4.8.*' 'omegaconf==2.3.*'
+FRAMEWORK_TESTS := $(addprefix tests/session/test_,lightning.py transformers.py trainers.py tokens_in_frameworks.py)
+
+# Takes the environment, its Python and pip's arguments. It installs every time, since the newest releases change.
+# Nothing is run twice, so the tests run one at a time.
+define version_tests
+test -x $(1)/bin/python || $(2) -m venv $(1)
+$(1)/bin/python -m pip install -q -e '.[test]' $(3)
+$(1)/bin/python -m pytest -q -m "not heavy"
+$(1)/bin/python -m pytest -q -m heavy $(FRAMEWORK_TESTS)
+endef
+
+test-versions: test-oldest test-newest
+
+test-oldest:
+	$(call version_tests,$(OLDEST_VENV),$(OLDEST_PYTHON),$(OLDEST))
+
+test-newest:
+	$(call version_tests,$(NEWEST_VENV),$(NEWEST_PYTHON),--upgrade --upgrade-strategy eager)
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .
