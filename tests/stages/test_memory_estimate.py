@@ -74,8 +74,9 @@ def test_batches_that_come_ready_made_have_no_largest_size():
 
 @pytest.mark.heavy
 def test_a_quantised_model_under_lora_is_estimated_from_its_config_file(tmp_path):
-    for library in ("transformers", "peft", "bitsandbytes"):
+    for library in ("transformers", "peft"):
         pytest.importorskip(library)
+    pytest.importorskip("bitsandbytes", minversion="0.51")  # up to 0.49 there is no estimate, and 0.50 is untried
     width, inner, words = 2**12, 2**22, 2**10
     sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": 2, "vocab_size": words}
     write(tmp_path / "weights", config_json=json.dumps({"model_type": "llama", "dtype": "bfloat16"} | sizes))
