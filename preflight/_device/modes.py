@@ -77,6 +77,8 @@ class Calls(TorchFunctionMode):
             return answer if answer is not None and self._seems_on_gpu(args[0]) else function(*args)
         if simulation.suspended or as_kernel(function) or name == "_parse_to":  # which only reads `Module.to`'s words
             return function(*args, **kwargs)
+        if function is torch.device and len(args) == 1 and type(args[0]) is int:  # torch 2.6 would ask the driver
+            return function("cuda", args[0])
         if name == "get_device" and self._seems_on_gpu(args[0]):
             return 0
         if (refusal := refusals.of_call(name, args, kwargs, self._tags)) and not _has_asked_where(name):

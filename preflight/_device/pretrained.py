@@ -82,7 +82,7 @@ def _load(real: Callable[..., Any], options: dict[str, Any]) -> Any:
     result = real(**options | {"device_map": "cpu"})
     model = result[0] if isinstance(result, tuple) else result
     if hasattr(model, "hf_device_map"):
-        model.hf_device_map = {"": 0}
+        model.hf_device_map = {"": torch.device("cuda", 0)}
     _placer(model)
     return result
 
@@ -102,7 +102,7 @@ def _plan(cls: Any, name: Any, options: dict[str, Any], load: Callable[[], Any])
     passed.pop("config", None)
     dtype = _dtype_of(options, config, transformers.__version__)
     with torch.device("meta"), patched([(sys.modules[__name__], "_deciders", [])]):
-        model = cls._from_config(config, **passed, **{"dtype" if hasattr(config, "dtype") else "torch_dtype": dtype})
+        model = cls._from_config(config, **passed, **{_dtype_name(config): dtype})
 
     def without_storage() -> Any:
         _quantise(model, options.get("quantization_config"))
@@ -113,10 +113,15 @@ def _plan(cls: Any, name: Any, options: dict[str, Any], load: Callable[[], Any])
     return Pretrained(str(name), f"{owner}.{cls.__name__}", weight_bytes, load, without_storage)
 
 
+def _dtype_name(config: Any) -> str:
+    """Ask the class, where `torch_dtype` became an alias: an instance has any key that its file has."""
+    return "dtype" if hasattr(type(config), "torch_dtype") or not hasattr(config, "torch_dtype") else "torch_dtype"
+
+
 def _dtype_of(options: dict[str, Any], config: Any, version: str) -> torch.dtype:
     dtype = options.get("dtype") or options.get("torch_dtype") or (None if version.startswith("4.") else "auto")
     if dtype == "auto":  # where the config does not say, only the weights would
-        dtype = config.dtype if hasattr(config, "dtype") else config.torch_dtype
+        dtype = getattr(config, _dtype_name(config))
     return getattr(torch, dtype) if isinstance(dtype, str) else dtype or torch.get_default_dtype()
 
 
@@ -132,7 +137,8 @@ def _quantise(model: Any, asked: Any) -> None:
     import bitsandbytes
 
     dtype = model.dtype
-    quantizer.preprocess_model(model=model, dtype=dtype, device_map={"": "meta"})
+    with torch.device("meta"):
+        quantizer.preprocess_model(model=model, dtype=dtype, device_map={"": "meta"})
     with patched([(bitsandbytes.functional, "name2qmap", {})]):  # it would keep its tables on the meta device
         for layer in model.modules():
             if isinstance(layer, bitsandbytes.nn.Linear4bit | bitsandbytes.nn.Linear8bitLt):
