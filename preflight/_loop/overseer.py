@@ -63,7 +63,8 @@ class _Overseer:
                 self._still.restart()
                 self._idle.restart()
                 continue
-            run.ending = run.ending or self._ending()
+            if run.ending is None and (ending := self._ending()):
+                run.ending = run.ending or ending  # the script's thread may have set one during that look
             if run.ending is None:
                 continue
             # A script that is being stopped has a moment for its `finally` blocks.
