@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import json
+import socket
 import time
 import zipfile
 
@@ -67,6 +68,23 @@ def test_mlflow_makes_no_run_and_reads_an_earlier_one(world, server):
                 result = mlflow.get_run("7" * 32).data.params
     """)
     assert answer["result"] == {"lr": "0.1"} and not writes_to(server) and answer["held"] == ["POST 127.0.0.1"]
+
+
+def test_mlflow_does_without_a_server_that_cannot_be_reached(new_world):
+    pytest.importorskip("mlflow")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        world = new_world("redirect")
+        world.environment["MLFLOW_TRACKING_URI"] = "http://{}:{}".format(*unused.getsockname())
+        answer = world.run_unseen("""
+            import mlflow
+
+            mlflow.set_experiment("new")
+            with mlflow.start_run():
+                mlflow.log_metric("loss", 1.0)
+            result = [blame_for(int, "x"), blame_for(mlflow.get_run, "7" * 32)]
+        """)
+    assert answer["result"][0] is None and "cannot be reached" in answer["result"][1]
 
 
 def test_wandb_is_off_whatever_it_is_told(world, server):

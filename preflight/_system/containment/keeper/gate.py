@@ -75,7 +75,7 @@ def _closed_server(thread: int, address: bytes, requests: Requests) -> str | Non
         return None
     (port,) = struct.unpack_from("!H", address, 2)
     host = socket.inet_ntop(family, address[4:8] if family == socket.AF_INET else address[8:24]).removeprefix("::ffff:")
-    if requests.is_open(host, port):
+    if requests.may_connect(host, port):
         return None
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 

@@ -46,8 +46,8 @@ class Requests:
     def is_open(self, host: str, port: int | None) -> bool:
         return self.servers.is_open(host, port)
 
-    def is_opened(self, host: str, port: int | None) -> bool:
-        return self.servers.is_opened(host, port)
+    def may_connect(self, host: str, port: int) -> bool:
+        return self.servers.may_connect(host, port)
 
     def is_open_path(self, path: str) -> bool:
         return self.servers.is_open_path(path)

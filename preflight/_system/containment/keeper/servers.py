@@ -42,10 +42,23 @@ class Servers:
         return [path for path in found if os.path.exists(path) and stat.S_ISSOCK(os.stat(path).st_mode)]
 
     def is_open(self, host: str, port: int | None) -> bool:
-        is_own = port is not None and _is_this_machine(host.lower()) and self._is_own_port(port)
-        return is_own or port == _DNS_PORT or self.is_opened(host, port)
+        """Return whether what is sent there may arrive: the server is the script's own, or has been opened."""
+        is_here = port is not None and _is_this_machine(host.lower())
+        return (is_here and any(_listens(each, port) for each in self._own_sockets("inet"))) or self._is_opened(
+            host, port
+        )
 
-    def is_opened(self, host: str, port: int | None) -> bool:
+    def may_connect(self, host: str, port: int) -> bool:
+        """A port of this machine at which nobody listens counts too: the script's own server may still be starting."""
+        if port == _DNS_PORT or self.is_open(host, port):
+            return True
+        if _is_this_machine(host.lower()):
+            with contextlib.suppress(psutil.AccessDenied):  # macOS tells only root
+                listeners = [each.pid for each in psutil.net_connections("inet") if _listens(each, port)]
+                return all(pid is not None and self._processes.is_own(pid) for pid in listeners)
+        return False
+
+    def _is_opened(self, host: str, port: int | None) -> bool:
         """Return whether `checks.connect` has this name or address. Without a port, any of that host's will do."""
         host = host.lower()
         for name, opened_port in self._hosts:
@@ -65,22 +78,13 @@ class Servers:
             return True
         return any(each.laddr and path.endswith(os.path.normpath(each.laddr)) for each in self._own_sockets("unix"))
 
-    def _is_own_port(self, port: int) -> bool:
-        """A port at which nobody listens counts too: the script's own server may still be starting."""
-        if any(_listens(each, port) for each in self._own_sockets("inet")):
-            return True
-        with contextlib.suppress(psutil.AccessDenied):  # macOS tells only root
-            listeners = [each.pid for each in psutil.net_connections("inet") if _listens(each, port)]
-            return all(pid is not None and self._processes.is_own(pid) for pid in listeners)
-        return False
-
     def _own_sockets(self, kind: str) -> Iterator[Any]:
         for process in self._processes.living():
             with contextlib.suppress(psutil.Error):
                 yield from process.net_connections(kind)
 
 
-def _listens(connection: Any, port: int) -> bool:
+def _listens(connection: Any, port: int | None) -> bool:
     return bool(connection.laddr) and connection.laddr.port == port and not connection.raddr
 
 

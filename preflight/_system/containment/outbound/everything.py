@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from preflight._system.containment.client import Keeper
 from preflight._system.containment.outbound import clearml, guards, http_calls, mail, sockets, storage, trackers
 from preflight._system.containment.outbound.hub import Hub
@@ -13,7 +11,7 @@ from preflight._system.containment.outbound.wandb import Wandb
 
 def install(keeper: Keeper) -> None:
     sockets.install(keeper)
-    services = [Hub(keeper).answer, Mlflow(os.path.join(keeper.scratch, "mlflow")).answer, storage.answer]
+    services = [Hub(keeper).answer, Mlflow(keeper).answer, storage.answer]
     http_calls.install(keeper, services)
     mail.install(keeper)
     guards.install(keeper)

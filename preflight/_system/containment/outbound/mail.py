@@ -29,8 +29,7 @@ def install(keeper: Keeper) -> None:
 
 
 def _connect(keeper: Keeper, real: Any, /, client: Any, host: str, port: int, timeout: Any) -> Any:
-    # Nobody may listen at this machine's port, where the job's machine has a mail server.
-    if keeper.ask("is_opened", host, port):
+    if keeper.ask("is_open", host, port):
         return real(client, host, port, timeout)
     hold(keeper, f"mail through {host}", advice_to_open(f"{host}:{port}"))
     return _Server()

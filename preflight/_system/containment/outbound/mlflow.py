@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import time
 import uuid
 from typing import Any
 
+from preflight._system.containment.client import Keeper
+from preflight._system.containment.holds import hold
 from preflight._system.containment.outbound.messages import Answer, Request
 
 _CALL = re.compile(r".*/api/\d\.\d/mlflow(?P<call>[-/].*)")
 _RUN, _MODEL = "preflight", "m-preflight"  # begin the ids that are made up, so that any process knows them
 _EXPERIMENT = "999999999999"
+_CONNECTING_S = 5.0
 
 
 class Mlflow:
-    def __init__(self, folder: str) -> None:
-        """The artifacts of made-up runs and models go under `folder`."""
-        self._folder = folder
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+        self._folder = os.path.join(keeper.scratch, "mlflow")  # for the artifacts of made-up runs and models
         self._experiments: dict[str, str] = {}  # their names, by id
 
     def answer(self, request: Request) -> Answer | None:
@@ -26,7 +30,17 @@ class Mlflow:
             return None
         call, fields = found["call"], request.fields
         value = self._read(call, fields) if request.only_reads else self._written(call, fields)
-        return None if value is None else Answer.of_json(value)
+        if value is not None:
+            return Answer.of_json(value)
+        if _can_be_reached(f"{request.url.scheme}://{request.url.netloc}/health"):
+            return None
+        # The job's machine may have a way there. Its client would try again for minutes.
+        if not call.startswith("/experiments/"):
+            hold(self._keeper, f"a read from {request.url.hostname}, which cannot be reached", is_missed=True)
+        if call == "/experiments/get":
+            self._experiments[fields.get("experiment_id", "0")] = _RUN
+            return Answer.of_json(self._read(call, {"experiment_name": _RUN}))
+        return Answer.of_json({"error_code": "RESOURCE_DOES_NOT_EXIST"}, 404)
 
     def _read(self, call: str, fields: dict[str, Any]) -> dict[str, Any] | None:
         if call.startswith("/experiments/get"):
@@ -62,3 +76,19 @@ class Mlflow:
     def _model(self, model: str) -> dict[str, Any]:
         info = {"model_id": model, "name": "model", "experiment_id": "0", "status": "LOGGED_MODEL_READY"}
         return {"model": {"info": info | {"artifact_uri": os.path.join(self._folder, model)}}}
+
+
+@functools.cache
+def _can_be_reached(url: str) -> bool:
+    import ssl
+    import urllib.error
+    import urllib.request
+
+    try:
+        urllib.request.urlopen(url, timeout=_CONNECTING_S).close()
+    except (
+        OSError,
+        ValueError,
+    ) as error:  # a server that refuses the request, or whose certificate is unknown, is there
+        return isinstance(error, urllib.error.HTTPError) or isinstance(getattr(error, "reason", None), ssl.SSLError)
+    return True

@@ -104,7 +104,7 @@ class _Calls:
         if sock.family not in (socket.AF_INET, socket.AF_INET6) or not isinstance(address, tuple) or len(address) < 2:
             return None
         host, port = os.fsdecode(address[0]), int(address[1])
-        if self._keeper.ask("is_open", host, port):
+        if self._keeper.ask("may_connect", host, port):
             return None
         host = self._names.get(host, host)
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

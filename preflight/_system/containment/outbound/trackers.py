@@ -23,6 +23,7 @@ _SETTINGS = {
     "HF_HUB_DISABLE_XET": "1",
     "BOTO_DISABLE_CRT": "true",
 }
+_DATABASES = ("postgres", "mysql", "mssql")
 _REMOVED = ("TRACKIO_SPACE_ID", "WANDB_SERVICE", "HF_HUB_ENABLE_HF_TRANSFER")
 
 
@@ -30,6 +31,8 @@ def turn_off(layer: str) -> None:
     """Set the environment, whatever the user had set. What a tracker still records goes into `layer`."""
     os.environ.update(_SETTINGS)
     os.environ["COMET_OFFLINE_DIRECTORY"] = os.path.join(layer, "comet")
+    if os.environ.get("MLFLOW_TRACKING_URI", "").startswith(_DATABASES):  # whose reads cannot be told from its writes
+        os.environ["MLFLOW_TRACKING_URI"] = "sqlite:///" + os.path.join(layer, "mlflow.db")
     for name in _REMOVED:
         os.environ.pop(name, None)
 
