@@ -49,10 +49,17 @@ class Crashes:
         if not self._training_lines:
             self._training_lines = {frame.f_code: line for frame, line in traceback.walk_stack(sys._getframe())}
 
-    def take_fatal(self) -> BaseException | None:
-        """Return an error that has been caught since this was last called, if it took the script out of its loop."""
+    def take_fatal(self, has_never_begun: bool = False) -> BaseException | None:
+        """Return an error that has been caught since this was last called, if it took the script out of its loop.
+
+        `has_never_begun`: the script has ended without a batch or a call, so what cut its set-up short counts too.
+        """
         error, self._caught = self._caught, None
-        return error if error is not None and self._has_left_the_loop(error) and not _is_expected(error) else None
+        if error is None or error.__traceback__ is None or _is_expected(error):
+            return None
+        is_out_of_a_function = sum(is_users(each.filename) for each in traceback.extract_tb(error.__traceback__)) > 1
+        is_of_the_set_up = has_never_begun and is_out_of_a_function and not isinstance(error, ImportError)
+        return error if is_of_the_set_up or self._has_left_the_loop(error) else None
 
     def wait_for_threads(self) -> BaseException | None:
         """Wait for the work that the script has left running. Return the error of a task that nobody has asked for."""

@@ -160,15 +160,16 @@ class Run:
     def _reach_the_end(self) -> None:
         if self.ending is not None or os.getpid() != self._process:
             return
-        self._look_at_what_was_caught()
+        self._look_at_what_was_caught(not self.pace.has_started)
         with patched([(self, "is_paused", True)]):
             unseen = self.crashes.wait_for_threads()
         if unseen is not None:
             self._thread_has_crashed(unseen)
-        self.ending = self.ending or self._logged
+        if self.updates.has_optimizer or self.history.backwards or not self.pace.has_started:
+            self.ending = self.ending or self._logged
 
-    def _look_at_what_was_caught(self) -> None:
-        if (error := self.crashes.take_fatal()) is not None:
+    def _look_at_what_was_caught(self, has_never_begun: bool = False) -> None:
+        if (error := self.crashes.take_fatal(has_never_begun)) is not None:
             self._logged = dataclasses.replace(self._ending_by(error), escape="the script catches this")
 
     def _thread_has_crashed(self, error: BaseException) -> None:
@@ -494,8 +495,6 @@ class Run:
         if isinstance(error, EndlessPass):
             failure = StepFailure("hang", "it never ends", "", frames_above())
             return Ending(self.history.now(), None, failure, "reading", endless=error, was_real=self.history.is_real)
-        if isinstance(error, Stop):
-            return Ending(self.history.now(), "preflight has stopped it")
         trace, history = self.watch.end() if self.is_own_thread() else None, self.history
         is_ours = isinstance(error, NotFinite)
         doing = "step" if is_ours else doing_at(error)

@@ -247,3 +247,14 @@ def test_a_dataset_that_needs_a_closed_server_is_not_blamed(tmp_path, first):
         assert f"checks.connect: [127.0.0.1:{address[1]}]" in str(report)
         if first:
             assert_go(check_script(tmp_path, loop(before=rows), real_steps=3, connect=[f"localhost:{address[1]}"]))
+
+
+def test_a_crash_in_the_set_up_that_is_only_logged_is_an_error(tmp_path):
+    script = "def main():\n    open('missing.csv')\ntry:\n    main()\nexcept Exception as error:\n    print(error)"
+    [finding] = check_script(tmp_path, script).findings
+    assert (finding.code, finding.source) == ("script-error", "train.py:2")
+
+
+def test_a_device_that_is_given_by_keyword_or_by_number_is_the_gpu(tmp_path):
+    on_gpu = "model(inputs), targets)", "model(inputs.to(torch.device(0))), targets.cuda())", "in val)", "in [])"
+    assert_go(check_script(tmp_path, loop(*on_gpu, before="model.to(device='cuda')"), device="cuda"))

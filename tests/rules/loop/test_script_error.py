@@ -21,7 +21,7 @@ def test_innocent_a_healthy_script():
 def test_cannot_run_past_an_assertion_on_a_replayed_score(tmp_path):
     report = check_script(tmp_path, loop(validated="assert epoch < 2 or right > 60"), real_steps=3)
     assert_cannot_run(report, "script-error", "skipped", "the script ran only to step 39")
-    assert report.ok and not report.complete
+    assert report.verdict == "inconclusive" and not report.complete
     assert "could not be verified" in report.to_dict()["script"]["stopped"]
 
 
