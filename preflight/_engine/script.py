@@ -101,10 +101,9 @@ class ScriptCheck(Follower):
 
     def run_ends(self, ending: Ending) -> None:
         containment = self._launch.containment
-        if ending.is_finished and not ending.is_at_max_steps:
+        if is_whole := ending.is_finished and not ending.is_at_max_steps:
             complete_rates(self._run.updates.schedules, self._run.history)
-            containment.publish(is_last=True)
-        containment.stop_publishing()  # a run that has broken off may have left half a file
+        containment.publish(is_last=True, is_broken_off=not is_whole)
         if ending.own_failure:
             self._sink.failed(ending.own_failure, is_fatal=False)
         plan = plan_of(self._run, ending, containment)
@@ -167,8 +166,8 @@ class ScriptCheck(Follower):
             sink.skip(
                 "scan", "the script iterates no DataLoader" if ending.is_finished else "no DataLoader was reached"
             )
-        if splits.keys() >= {"train", "val"}:
-            sink.observe(evidence.BothScanned(splits["val"], splits["train"], budget.COMPARING_SPLITS.of(Deadline())))
+        if "train" in splits and (val := _validation_set(scanned, splits["train"])):
+            sink.observe(evidence.BothScanned(val, splits["train"], budget.COMPARING_SPLITS.of(Deadline())))
         elif splits:
             sink.skip("split-leak", "the script was not seen to validate on a DataLoader")
         trials = []
@@ -198,7 +197,7 @@ class ScriptCheck(Follower):
             f"divergence, or a crash that needs true values, was not looked for after step {run.history.made_up_from:,}"
         )
         if self._settings.checks.real_steps is not None or self._settings.full:
-            sink.skip("real steps", f"{left_out}, as was asked")
+            sink.skip("real steps", f"{left_out}, since checks.real_steps or --full is set")
             return
         if run.is_told_elsewhere:
             return
@@ -287,3 +286,12 @@ class ScriptCheck(Follower):
             sink.skip("step", "the script made no step")
         sink.observe(evidence.ScriptRan(run, ending, self._settings, self._launch.containment))
         return ending
+
+
+def _validation_set(scanned: list[Met], train: Split) -> Split | None:
+    """A loader as long as the training set, which is used only before training, prepares that set, as DPO's does."""
+    for met in scanned:
+        if met.data and str(met.name).startswith("val"):
+            if met.is_used_in_training or met.data.split.plan.length != train.plan.length:
+                return met.data.split
+    return None

@@ -17,7 +17,7 @@ from typing import Any
 from preflight._core.deadline import Deadline
 from preflight._core.failure import is_users
 from preflight._loop.ending import doing_at
-from preflight._loop.places import statements_at
+from preflight._loop.places import is_an_exit, statements_at
 from preflight._system.patch import Patch
 
 _THREADS_WAIT_S = 30.0  # for a last save in the background. Python would wait for ever
@@ -60,6 +60,16 @@ class Crashes:
         is_out_of_a_function = sum(is_users(each.filename) for each in traceback.extract_tb(error.__traceback__)) > 1
         is_of_the_set_up = has_never_begun and is_out_of_a_function and not isinstance(error, ImportError)
         return error if is_of_the_set_up or self._has_left_the_loop(error) else None
+
+    def given_up_for(self) -> BaseException | None:
+        """Return the last error that was caught, if its handler exits, or returns from a function that trains."""
+        if self._caught is None or self._caught.__traceback__ is None:
+            return None
+        frame, line = next(traceback.walk_tb(self._caught.__traceback__))
+        attempts = [each for each in statements_at(frame, line) if isinstance(each, ast.Try)]
+        nodes = [node for attempt in attempts[-1:] for handler in attempt.handlers for node in ast.walk(handler)]
+        returns = frame.f_code in self._training_lines and any(isinstance(node, ast.Return) for node in nodes)
+        return self._caught if returns or any(map(is_an_exit, nodes)) else None
 
     def wait_for_threads(self) -> BaseException | None:
         """Wait for the work that the script has left running. Return the error of a task that nobody has asked for."""

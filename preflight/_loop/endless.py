@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from preflight._core.failure import Frame, is_users
-from preflight._loop.places import statements_at, tree_of_file, users_frames
+from preflight._loop.places import is_an_exit, statements_at, tree_of_file, users_frames
 
 _ENDLESS_ITERATORS = ("cycle", "count", "itertools.cycle", "itertools.count")
 _PASSING_ON = ("enumerate", "tqdm", "tqdm.tqdm", "iter", "track")  # these end only when what they are given does
@@ -79,12 +79,8 @@ def _is_taken_whole(source: ast.expr, frame: Any) -> bool:
 
 
 def _can_leave(loop: ast.AST) -> bool:
-    exits = (node for node in ast.walk(loop) if isinstance(node, ast.Return | ast.Raise) or _is_an_exit(node))
+    exits = (node for node in ast.walk(loop) if isinstance(node, ast.Return | ast.Raise) or is_an_exit(node))
     return any(exits) or any(_own_breaks(loop))
-
-
-def _is_an_exit(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("exit", "quit"))
 
 
 def _own_breaks(node: ast.AST) -> Iterator[ast.Break]:

@@ -18,6 +18,7 @@ from preflight._tensors.objects import attributes
 
 _EPOCH_COUNT = re.compile(r"(n_?|num_?|nb_|max_?|total_)?(train_)?epochs", re.IGNORECASE)
 _STEP_COUNT = re.compile(r"(n_?|num_?|max_?|total_)?(train_|training_)?(steps|iters|iterations)", re.IGNORECASE)
+_STEP_LIMIT = re.compile(r"max_?(train_)?(steps|iters)", re.IGNORECASE)
 _PROGRESS_BARS = ("tqdm", "track", "enumerate")
 _HARMLESS_CALLS = ("int", "len", "min", "max")  # a range's bounds are worked out again only if they call no others
 _TRAINERS = ("lightning.", "pytorch_lightning.", "transformers.")
@@ -40,6 +41,11 @@ def stated_steps() -> int | None:
     """Return the number of steps in the same way, for a loop that has no loader's epochs."""
     counts = [count for _, count in _running_loops()]
     return math.prod(filter(None, counts)) if counts and all(counts) else _stated(_STEP_COUNT)
+
+
+def stated_limit() -> int | None:
+    """Return the step at which a trainer, or the script, ends whatever its epochs are."""
+    return _stated(_STEP_LIMIT)
 
 
 def _running_loops() -> Iterator[tuple[ast.For, int | None]]:

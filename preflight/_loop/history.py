@@ -48,6 +48,7 @@ class History:
     epochs: int = 0  # that have begun
     stated_epochs: int | None = None  # as the script's own variables give them
     stated_steps: int | None = None
+    stated_limit: int | None = None
     epoch_steps: int | None = None  # of the first
     step_s: float | None = None  # of a real step, with the wait for its batch
     compute_s: float | None = None  # and without

@@ -78,6 +78,10 @@ def _leaves_by_a_count(branch: ast.If) -> bool:
     return leaves and not _BY_A_SCORE.search(ast.unparse(branch.test))
 
 
+def is_an_exit(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and ast.unparse(node.func).lower().endswith(("exit", "quit"))
+
+
 def tree_of(frame: FrameType) -> ast.Module:
     return tree_of_file(frame.f_code.co_filename)
 

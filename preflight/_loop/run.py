@@ -37,7 +37,7 @@ from preflight._loop.divergence import divergence_of
 from preflight._loop.doubts import doubt_about
 from preflight._loop.ending import Ending, Stop, came_through_a_watch, doing_at
 from preflight._loop.endless import EndlessPass
-from preflight._loop.epochs import own_epoch, stated_epochs, stated_steps
+from preflight._loop.epochs import own_epoch, stated_epochs, stated_limit, stated_steps
 from preflight._loop.feeds import Feed, Opening, Source
 from preflight._loop.follower import Follower
 from preflight._loop.gpu_memory import GpuMemory
@@ -146,6 +146,7 @@ class Run:
                 raise
             except BaseException as error:
                 if isinstance(error, SystemExit) and not error.code:
+                    self.crashes.note(error.__context__)
                     with contextlib.suppress(Stop):
                         self._reach_the_end()
                 elif self.ending is None:
@@ -160,6 +161,8 @@ class Run:
     def _reach_the_end(self) -> None:
         if self.ending is not None or os.getpid() != self._process:
             return
+        if (error := self.crashes.given_up_for()) and (excuse := self.excuse(error, self.progressed_at)):
+            self.stop(f"it ends early, because {excuse}")
         self._look_at_what_was_caught(not self.pace.has_started)
         with patched([(self, "is_paused", True)]):
             unseen = self.crashes.wait_for_threads()
@@ -472,6 +475,7 @@ class Run:
     def stepped(self) -> None:
         if self.history.steps == 1:
             self.history.stated_steps = self.pace.max_steps or stated_steps()
+            self.history.stated_limit = stated_limit()
         self._logged = None
         self.calls.end_step()
         if self.updates.has_optimizer:  # otherwise this is inside backward, where no mode can be left

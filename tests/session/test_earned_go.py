@@ -258,3 +258,21 @@ def test_a_crash_in_the_set_up_that_is_only_logged_is_an_error(tmp_path):
 def test_a_device_that_is_given_by_keyword_or_by_number_is_the_gpu(tmp_path):
     on_gpu = "model(inputs), targets)", "model(inputs.to(torch.device(0))), targets.cuda())", "in val)", "in [])"
     assert_go(check_script(tmp_path, loop(*on_gpu, before="model.to(device='cuda')"), device="cuda"))
+
+
+@pytest.mark.parametrize(("handler", "verdict"), [("sys.exit()", "inconclusive"), ("print('not stored')", "go")])
+def test_an_exit_for_a_closed_server_is_not_the_scripts_end(tmp_path, handler, verdict):
+    with socket.create_server(("127.0.0.1", 0)) as database:
+        store = f"try:\n    __import__('socket').create_connection({database.getsockname()})\nexcept OSError: {handler}"
+        report = check_script(tmp_path, loop(after=store))
+    assert (report.verdict, report.findings) == (verdict, [])
+
+
+def test_a_pass_that_prepares_the_training_set_is_no_validation(tmp_path):
+    prepare = """
+        with torch.no_grad():
+            reference = [model(inputs) for inputs, _ in DataLoader(TensorDataset(x[:200], y[:200]), 16)]
+    """
+    assert_go(check_script(tmp_path, loop(before=prepare)))
+    leaking = check_script(tmp_path, loop("x[200:], y[200:]", "x[:200], y[:200]"))
+    assert [finding.code for finding in leaking.findings] == ["split-leak"]

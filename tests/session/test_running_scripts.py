@@ -105,7 +105,7 @@ def test_show_and_bench_take_a_script(tmp_path):
 
 def test_a_kill_in_mid_run_leaves_no_file_and_no_process(tmp_path):
     (job := tmp_path / "job").mkdir()
-    write(job, train_py=loop(validated=f'{SAVE}; open("kept/here", "w").close(); time.sleep(600)'))
+    write(job, train_py=loop(validated=f'{SAVE}; open("kept/here", "w").close()', step="time.sleep(600 * epoch)"))
     command = [sys.executable, "-m", "preflight", "run", "--set", "checks.keep=[kept]", "train.py"]
     with subprocess.Popen(command, cwd=job, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while not (job / "kept" / "here").exists():

@@ -104,3 +104,13 @@ def test_a_late_download_by_torch_is_published(new_world, server):
         torch.save(1, folder + "/trained.pth")
     """)
     assert files_under(world.home) == {".cache/torch/hub/checkpoints/resnet.pth": "weights"}
+
+
+def test_a_run_that_is_broken_off_publishes_to_caches_only(world):
+    script = """
+        os.makedirs(cache := os.path.expanduser("~/.cache/huggingface/datasets"))
+        Path(cache, "rows.arrow").write_text("whole"), Path("kept/tokens").write_text("half")
+        containment.publish(is_last=True, is_broken_off=True)
+    """
+    world.run(script, keep=["kept"])
+    assert list(files_under(world.home).values()) == ["whole"] and not files_under(world.job)

@@ -41,13 +41,14 @@ def test_a_push_to_a_new_repository_of_the_hub(world, server):
         job = hub.upload_folder(repo_id=repo, folder_path="out", delete_patterns="*.old", run_as_future=True)
         hub.upload_file(path_or_fileobj=b"x", path_in_repo="best.pt", repo_id=repo)
         hub.create_tag(repo, tag="v1"), hub.create_branch(repo, branch="run", exist_ok=True)
-        result = [repo, job.result().oid, hub.file_exists(repo, "best.pt"), hub.list_repo_files(repo)]
+        result = [repo, job.result().oid, hub.list_repo_files(repo)]
         try:
             hub.upload_folder(repo_id=repo, folder_path="missing")
         except ValueError as error:
             assert containment.blame(error) is None
+        assert "reads back" in blame_for(hub.hf_hub_download, repo, "best.pt")
     """)
-    assert answer["result"] == ["me/model", "0" * 40, False, []] and not writes_to(server)
+    assert answer["result"] == ["me/model", "0" * 40, []] and not writes_to(server)
     assert {"create_repo model", "a commit to me/model"} <= set(answer["held"])
 
 
@@ -66,8 +67,14 @@ def test_mlflow_makes_no_run_and_reads_an_earlier_one(world, server):
             Path("best.pt").write_text("x"), mlflow.log_artifact("best.pt")
             with mlflow.start_run(nested=True):
                 result = mlflow.get_run("7" * 32).data.params
+        own = mlflow.get_run(run.info.run_id).data
+        assert (own.metrics, own.params, blame_for(int, "x")) == ({"loss": 1.0}, {"lr": "1"}, None)
     """)
-    assert answer["result"] == {"lr": "0.1"} and not writes_to(server) and answer["held"] == ["POST 127.0.0.1"]
+    assert (
+        answer["result"] == {"lr": "0.1"}
+        and not writes_to(server)
+        and answer["held"] == ["logging to MLflow at 127.0.0.1"]
+    )
 
 
 def test_mlflow_does_without_a_server_that_cannot_be_reached(new_world):
@@ -202,5 +209,8 @@ def test_s3_is_read_and_seems_to_be_written(world, server):
         s3.upload_file("weights", "bucket", "small"), s3.upload_file("large", "bucket", "in-parts")
         s3.delete_object(Bucket="bucket", Key="weights")
         result = Path("weights").read_text()
+        assert blame_for(int, "x") is None
+        s3.download_file("bucket", "small", "small")
+        assert "reads back" in blame_for(int, "x")
     """)
     assert answer["result"] == "weights" and not writes_to(server)

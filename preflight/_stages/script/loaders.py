@@ -45,6 +45,7 @@ class Met:
     data: DataChecks | None = None  # once it has been scanned
     iteration: Iteration | None = None
     has_trained: bool = False
+    is_used_in_training: bool = False  # a pass over it, or over its data, has begun after the first backward
     stepped: set[Hashable] = field(default_factory=set)  # the samples of real steps. A stream's are by position
 
 
@@ -59,6 +60,8 @@ class Loaders(Follower):
 
     def pass_begins(self, feed: Feed) -> None:
         run, number = self._run, self._counter.count(feed)
+        for met in self.met:
+            met.is_used_in_training |= met.loader.dataset is feed.loader.dataset and run.history.backwards > 0
         if number is None:
             return
         variables = _variables_for(feed.loader)
@@ -68,6 +71,7 @@ class Loaders(Follower):
             self._sink.skip("other loaders", f"only the first {_MOST_LOADERS} that the script iterates were scanned")
             return
         met = self._by_source[feed.source] = Met(feed.loader, feed.source, number, variables, not run.is_own_thread())
+        met.is_used_in_training = run.history.backwards > 0
         self.met.append(met)
         if self._takes_snapshots and not met.is_in_a_thread and self._can_fork():
             with run.paused():

@@ -59,17 +59,16 @@ class Containment:
         held = holds.missed(self._keeper.scratch, since, places)
         return str(held) if held else None
 
-    def publish(self, is_last: bool = False) -> None:
-        """Copy the finished files of the caches and kept folders to the real ones. All values must still be real."""
+    def publish(self, is_last: bool = False, is_broken_off: bool = False) -> None:
+        """Copy the finished files of the caches and kept folders to the real ones. All values must still be real.
+
+        A script that `is_broken_off` may have left half a file. Libraries fill their caches under another name first.
+        """
         if os.path.basename(self._layer) == FIRST_LAYER and (is_last or time.monotonic() >= self._publish_at):
             started = time.monotonic()
-            self.kept_files = self._keeper.ask("publish", self._method.changes(), is_last)
+            self.kept_files = self._keeper.ask("publish", self._method.changes(), is_last, not is_broken_off)
             self._method.refresh()
             self._publish_at = started + (time.monotonic() - started) / _SHARE_FOR_MEASURING
-
-    def stop_publishing(self) -> None:
-        self._keeper.ask("seal")
-        self.publish(is_last=True)  # which now only takes back what has changed
 
     def admit_other_ranks(self) -> None:
         """Let this process's compiled code connect anywhere: it has joined ranks that preflight did not start."""

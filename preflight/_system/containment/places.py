@@ -62,7 +62,7 @@ def is_incidental(path: str, job_folder: str, temporary_folder: str) -> bool:
     elif is_within(path, [temporary_folder]):
         if os.path.relpath(path, temporary_folder).startswith(_TEMPORARY_PREFIXES):
             return True
-    return not _CACHE_NAMES.isdisjoint(path.split("/"))
+    return path.endswith(".lock") or not _CACHE_NAMES.isdisjoint(path.split("/"))
 
 
 def _setting(name: str, default: str) -> str:

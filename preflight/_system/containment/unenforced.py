@@ -22,6 +22,7 @@ _KNOWN = {
     *("PIL", "cv2", "matplotlib", "contourpy", "kiwisolver", "pycocotools", "simsimd", "stringzilla", "_cffi_backend"),
     *("safetensors", "tokenizers", "sentencepiece", "tiktoken", "regex", "hf_xet", "xxhash", "zstandard", "brotli"),
     *("yaml", "google", "pydantic_core", "rpds", "orjson", "jiter", "msgspec", "cryptography", "aiohttp", "ml_dtypes"),
+    "kernels",
 }
 _WRITING_STANDARD_MODULES = ("_dbm", "_gdbm")
 # Any other extension module is searched for the C and C++ calls that change files or connect, and for other libraries.

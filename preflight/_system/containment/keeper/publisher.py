@@ -38,10 +38,10 @@ class Publisher:
     def published_under(self, folders: Sequence[str]) -> int:
         return sum(is_within(path, folders) for path in self._published)
 
-    def publish_finished(self, changes: Changes, being_written: Callable[[], set[str]]) -> None:
+    def publish_finished(self, folders: Sequence[str], changes: Changes, being_written: Callable[[], set[str]]) -> None:
         """Publish each file that no process is writing."""
         self.take_back_changed()
-        written = (each for folder in self._folders for each in _written_under(folder, changes))
+        written = (each for folder in folders for each in _written_under(folder, changes))
         new = [(path, source, _stamp(source)) for path, source in written if not os.path.lexists(path)]
         busy = being_written() if new else set()
         for path, source, stamp in new:

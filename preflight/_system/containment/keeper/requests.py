@@ -78,7 +78,8 @@ class Requests:
             return ""
         printed, own = programs.usual_output(program, arguments), os.fstat(1)
         is_missed = printed is None and output != [own.st_dev, own.st_ino]
-        is_missed |= program in ("srun", "sudo", "docker", "podman")  # they run a command, whose files may be wanted
+        # These wait for a command, whose files may be wanted.
+        is_missed |= program in ("srun", "sudo", "docker", "podman") or not {"--wait", "-W"}.isdisjoint(arguments)
         self.note(Hold(f"{program} {remote[0]}" if remote else program, advice_to_open(program), is_missed))
         return printed or ""
 
@@ -87,18 +88,16 @@ class Requests:
 
     # Files.
 
-    def publish(self, changes: Changes, seals: bool) -> int:
+    def publish(self, changes: Changes, seals: bool, with_kept_folders: bool) -> int:
         """Publish the finished files, unless that is over. Return how many stand in kept folders."""
         with self.publishing:
             if self._is_sealed:
                 self.publisher.take_back_changed()
             else:
-                self.publisher.publish_finished(changes, self.processes.files_being_written)
+                folders = [*self._caches, *self._kept * with_kept_folders]
+                self.publisher.publish_finished(folders, changes, self.processes.files_being_written)
             self._is_sealed |= seals
             return self.publisher.published_under(self._kept)
-
-    def seal(self) -> None:
-        self._is_sealed = True
 
     def publish_download(self, changes: Changes, place: str) -> None:
         with self.publishing:

@@ -51,6 +51,7 @@ def _judged() -> Iterator[None]:
 class _Calls:
     def __init__(self, keeper: Keeper, services: Sequence[Service]) -> None:
         self._keeper, self._services = keeper, services
+        self._unwritten: set[tuple[str, str]] = set()  # the servers and paths of the requests that were held back
 
     def http_client(
         self, real: Any, /, connection: Any, method: str, url: str, body: Any = None, headers: Any = None, **kwargs: Any
@@ -122,9 +123,13 @@ class _Calls:
         if not only_reads and self._keeper.ask("is_open", host, request.port):
             return None
         answer = next(filter(None, (service(request) for service in self._services)), None)
+        server = f"[{host}]:{request.port}" if ":" in host else f"{host}:{request.port}"
         if not only_reads:
-            server = f"[{host}]:{request.port}" if ":" in host else f"{host}:{request.port}"
-            hold(self._keeper, f"{request.method} {host}", advice_to_open(server), is_missed=False if answer else None)
+            self._unwritten.add((server, request.url.path))
+            what = f"{answer.what if answer else request.method} {host}"
+            hold(self._keeper, what, advice_to_open(server), is_missed=False if answer else None)
+        elif answer is None and (server, request.url.path) in self._unwritten and request.method != "POST":
+            hold(self._keeper, f"what the script reads back from {host}", advice_to_open(server), is_missed=True)
         return answer if only_reads else answer or Answer()
 
 

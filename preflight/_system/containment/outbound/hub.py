@@ -25,12 +25,16 @@ class Hub:
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
         self._made_up: set[str] = set()
+        self._uncommitted: set[str] = set()  # the repositories that lack what the script has pushed
         stand_ins.on_import("huggingface_hub.hf_api", self._patch)
 
     def answer(self, request: Request) -> Answer | None:
         if request.url.path.endswith("/api/validate-yaml"):
-            return Answer.of_json({})
-        if (file := _FILE.fullmatch(request.url.path)) and file["repo"] in self._made_up:
+            return Answer.of_json({}, what="a model card's check by")
+        file = _FILE.fullmatch(request.url.path)
+        if file and file["repo"] in self._uncommitted and not file[0].endswith("/README.md"):  # each push looks for it
+            hold(self._keeper, f"what the script reads back from {file['repo']}", is_missed=True)
+        if file and file["repo"] in self._made_up:
             return Answer(status=404, headers={"X-Error-Code": "EntryNotFound"})
         if not (question := _QUESTION.fullmatch(request.url.path)) or question["repo"] not in self._made_up:
             return None
@@ -55,6 +59,7 @@ class Hub:
         hold(self._keeper, what, advice_to_open(f"{hub.url.hostname}:{hub.port}"))
         if name == "create_repo":
             return self._repository(api, given)
+        self._uncommitted.add(given["repo_id"])
         if name != "create_commit":
             return None
         return api.run_as_future(self._commit, api, given) if given.get("run_as_future") else self._commit(api, given)

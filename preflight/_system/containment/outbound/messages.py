@@ -67,10 +67,11 @@ class Answer:
     body: bytes = b""
     status: int = 200
     headers: dict[str, str] = field(default_factory=dict)
+    what: str = "an upload to"  # a service's name for the request that it stands in for, before the host
 
     @classmethod
-    def of_json(cls, value: Any, status: int = 200) -> Answer:
-        return cls(json.dumps(value).encode(), status, {"Content-Type": "application/json"})
+    def of_json(cls, value: Any, status: int = 200, **details: Any) -> Answer:
+        return cls(json.dumps(value).encode(), status, {"Content-Type": "application/json"}, **details)
 
     def on_the_wire(self) -> bytes:
         headers = self.headers | {"Content-Length": str(len(self.body)), "Connection": "close"}

@@ -23,7 +23,7 @@ class Wandb:
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
         self._sweep_values: dict[str, Any] = {}
-        self._is_in_a_sweep = False
+        self._is_in_a_sweep = self._has_logged_an_artifact = False
         wrap = stand_ins.wrap_on_import
         wrap("wandb", {"init": self._init, "sweep": self._sweep, "agent": self._agent})
         # Its compiled helper makes the requests, so they are judged on their way there.
@@ -52,9 +52,16 @@ class Wandb:
         def use_artifact(artifact_or_name: Any, type: str | None = None, *_: Any, **__: Any) -> Any:
             if not isinstance(artifact_or_name, str):
                 return artifact_or_name
+            if self._has_logged_an_artifact:
+                hold(self._keeper, "the wandb artifact that the script may be reading back", is_missed=True)
             overrides = {name: value for name, value in zip(("entity", "project"), owners, strict=True) if value}
             return wandb.Api(overrides).artifact(artifact_or_name, type)
 
+        def log_artifact(*args: Any, log: Any = run.log_artifact, **kwargs: Any) -> Any:
+            self._has_logged_an_artifact = True
+            return log(*args, **kwargs)
+
+        run.log_artifact = wandb.log_artifact = log_artifact
         run.use_artifact = wandb.use_artifact = use_artifact
         run.use_model = wandb.use_model = lambda name: _single_file(use_artifact(name).download())
         return run
