@@ -1,8 +1,8 @@
-"""The time budget, in one table: each stage's share, each probe's limit, and the durations that are no part of it.
+"""The two clocks of a check: the budget, at which depth stops, and the deadline, which guards the whole.
 
-`--full` lifts every Share and every Probe, so the work under one must be bounded by a count as well.
-A stage stops by itself when its share is spent. Behind that stands the end of the check, after which a read or a step
-that is about to start raises OutOfTime, and the engine lists what was left out.
+The core of a check is planned in counts, and only the deadline can cut it short. A read or a step that is about to
+start then raises OutOfTime, and the check is inconclusive. Depth is more samples and more steps. It stops by itself
+when its share of the budget is spent, and shows as coverage. `--full` lifts both clocks, so depth has counts too.
 """
 
 from __future__ import annotations
@@ -16,40 +16,43 @@ from dataclasses import dataclass, field, replace
 from preflight._core.deadline import Deadline
 from preflight._core.settings import Checks, Settings
 
-OUT_OF_TIME = "the time budget ran out"
+OUT_OF_TIME = "the deadline passed"
+_BUDGETS_TO_DEADLINE = 2.5  # so a core that takes as long as the depth still ends on a machine of half the speed
+_SHORTEST_DEADLINE_S = 20.0  # a small budget asks for less depth, and the core stays as it is
 
 
 class OutOfTime(BaseException):
-    """The check has reached its end. Not an Exception, so that nothing takes it for a failure of the job."""
+    """The deadline has passed. Not an Exception, so that nothing takes it for a failure of the job."""
 
     def __str__(self) -> str:
         return OUT_OF_TIME
 
 
 @dataclass(frozen=True)
-class Allowance:
+class Clock:
     """What the running check may spend. A reader gets it with each task."""
 
-    scale: float = 1.0  # of the table's seconds: more than 1 for a budget above the default, infinite for --full
-    end: Deadline = field(default_factory=Deadline)  # no limit outlasts it
+    scale: float = 1.0  # of the probes and the counts: more than 1 for a budget above the default, infinite for --full
+    depth: Deadline = field(default_factory=Deadline)
+    end: Deadline = field(default_factory=Deadline)
 
 
-_OUTSIDE_A_CHECK = Allowance()
-_allowance = ContextVar("allowance", default=_OUTSIDE_A_CHECK)
+_OUTSIDE_A_CHECK = Clock()
+_clock = ContextVar("clock", default=_OUTSIDE_A_CHECK)
 
 
 @dataclass(frozen=True)
 class Share:
-    """A stage's part of the time that is left."""
+    """A stage's part of the time that is left for depth."""
 
     fraction: float
-    at_least_s: float = 0.0  # keeps it alive after an earlier stage has overrun, but not past the end of the check
+    at_least_s: float = 0.0  # keeps it alive after the core has used the budget up
     at_most_s: float = math.inf
 
     def of(self, deadline: Deadline) -> Deadline:
-        allowance = current()
+        clock = current()
         seconds = max(deadline.left * self.fraction, self.at_least_s)
-        return Deadline(min(seconds, self.at_most_s * allowance.scale, allowance.end.left))
+        return Deadline(min(seconds, self.at_most_s * clock.scale, clock.end.left))
 
 
 @dataclass(frozen=True)
@@ -59,63 +62,32 @@ class Probe:
     seconds: float
 
     def start(self) -> Deadline:
-        allowance = current()
-        return Deadline(min(self.seconds * allowance.scale, allowance.end.left))
+        clock = current()
+        return Deadline(min(self.seconds * clock.scale, clock.end.left))
 
+
+# Each probe makes its first reads in any case, and ends by a count. The limit is for datasets whose reads are slow.
+
+SHORT_PROBE = Probe(1.0)  # a few more reads, where the first nearly always tells
+LONG_PROBE = Probe(4.0)  # where more reads may change a finding, or name its files
 
 # Shares, in the order of the stages.
 
-PLANNING = Share(0.05, 0.5, 3.0)  # drawing a sampler's epochs, which is nearly always quick
+PLANNING = Share(0.05, 2.0, 3.0)  # drawing a sampler's epochs, which is nearly always quick
 COMPARING_RANKS = Share(0.2, 1.0)  # a stream must be read to its end on each rank to be counted
 PLAYING_A_RANK = Share(0.25, 1.0)  # of that: the first, the last and two more
-SCANNING = Share(0.5)  # reads are far cheaper than steps, so half the time covers many more samples
+SCANNING = Share(0.5, 0.5)  # reads are far cheaper than steps, so half the time covers many more samples
 SCANNING_AND_SAVING = Share(0.7)  # where the scan keeps its slow samples, it does the reading for the sweep too
 SCANNING_WITHOUT_MODEL = Share(0.8)  # the rest is for collation and the real loader
 SCANNING_TRAIN = Share(0.8, 0.5)  # of that; a validation set is about a fifth of the data
-SCANNING_LAST_SPLIT = Share(1.0, 0.5)
+SCANNING_OTHER_DATA = Share(0.15, 0.5)  # a script's validation sets and streams, since more loaders may follow
 SCANNING_AGAIN = Share(1.0, 2.0)  # with other readers, after the first proved to be at fault
 COUNTING_A_STREAM = Share(0.5)  # which leaves as much to scan it again
-PROBING_WORKERS = Share(0.4, 2.0)  # where its many small probes are ended, lest slow reads leave no time for steps
-DIVIDING_A_STREAM = Share(0.1, 1.0, 2.0)  # workers that repeat each other show it in their first samples
-COLLATING = Share(0.3, 2.0)  # the unusual samples, and the search for a culprit among them
-CONFIRMING_RANGES = Share(0.1, 1.0)  # a few odd samples are read again
-COMPARING_SPLITS = Share(0.1, 1.0, 10.0)  # the digests are at hand; only their files are looked up
-STEPPING = Share(0.8)  # and more, where the real loaders need less than the rest (LOADER_RESERVE_S)
-TRYING_SUSPECTS = Share(0.5, 2.0)  # they find more in a step than the sweep does
-TRYING_LAST_SUSPECTS = Share(0.7, 2.0)  # of the last split, after which only the sweep is left
-TRIAL_STEP = Share(1 / 30, 0.5)  # of the whole budget; a step that would take longer runs on a narrower batch
-SCREENING_BOUNDS = Share(0.5, 1.0)  # of that, for collating the samples that may break a bound
-PROBING_THE_MODEL = Share(1.0, 2.0)  # a few forward passes on a batch that is known to pass
-READING_TARGETS = Share(0.3, 2.0)  # a watched step, and one pass of collation, which is far cheaper than the sweep
-WATCHING_STEPS = Share(0.2)  # of that, for further steps in search of one that has padding
-COUNTING_TOKENS = Share(0.7, 1.0)  # of that, where the classes are still to be counted
-SCREENING_WITHOUT_MODEL = Share(0.6, 1.0)  # collating every sample takes the place of the sweep
+COMPARING_SAMPLES = Share(0.1, 2.0, 10.0)  # those of two workers or of two splits, or odd ones with a second read
+TRYING_SUSPECTS = Share(0.5, 2.0)  # more unusual samples, and more that are like a culprit
+COLLATING = Share(0.3, 2.0)  # a pass over all samples, for their bounds, tokens or classes
 SWEEPING_VAL = Share(0.3)  # it is smaller, and what it does not use goes to training
-TIMING_A_LOADER = Share(0.5, 2.0)  # it is not started unless a few of its batches fit in this
-
-# Shares of a script's run. The first four are points in the whole budget, and the next three are sums spent in replay.
-REAL_STEPS = Share(0.45)  # if the job is not over by then, replay needs the rest
-WHOLE_EPOCHS = Share(0.75)  # from here on epochs are shortened, and sooner where many are left
-RUNNING_A_SCRIPT = Share(0.92)  # the rest is for trying the edge cases in its loop
-SHORTENING_VALIDATION = Share(0.1)  # what is left of the run when validation is shortened too
-NOVELTIES = Share(0.3)  # real steps on new shapes, and each epoch's one real batch
-READING_VALIDATION = Share(0.1)  # the batches of one validation, which are kept for the others
-READING_A_STREAM = Share(0.1)  # to its end, without which a replayed epoch has no length
-LATE_NOVELTIES = Share(0.5)  # at most, of what is left of the run when replay begins, as after a slow scan
-SCANNING_FOR_A_SCRIPT = Share(0.4, 0.5)  # of what is left, for the training data
-SAVING_FOR_A_SCRIPT = Share(0.55)  # the same, where the scan keeps its slow samples for the loop
-SCANNING_OTHER_DATA = Share(0.15, 0.5)  # for validation, and for a stream, which may have no end
-CHECKING_FOR_A_SCRIPT = Share(0.25, 2.0)  # the workers and the collation of each loader
-TIMING_FOR_A_SCRIPT = Share(0.2, 2.0)  # a copy of each loader; the script's own run needs the rest
-PROBING_A_SCRIPT = Share(0.15, 3.0)  # of the budget, for a dozen calls of its model on two rows
-
-AFTER_A_SCRIPT = Share(1.0, 12.0)  # for the trials, however long the run has taken
-SWEEPING_SAVED = Share(1.0, 5.0)  # of what the run has left, for the slow samples that the scan has kept
-LOOKING_FOR_DIVERGENCE = Share(0.9)  # of what the run and the trials have left
-COLLATING_AFTER_A_SCRIPT = Share(0.1)  # of the budget, to count its tokens and its classes
-EACH_RUN_OF_A_PREEMPTION = Share(1 / 3, 10.0)  # of the budget, and on top of it: the cut run, and the resumed one
-FINISHING_A_SCRIPT = Share(0.25)  # of the budget, and on top of it, for a replayed run that is nearly at its end
-OVERTIME_OF_A_SCRIPT = Share(0.5)  # of the budget, for a call or a save that is under way when it ends
+TIMING_A_LOADER = Share(0.25, 2.0)  # it is not started unless a few of its batches fit in this
 
 # Shares of `bench`, which has no --full.
 
@@ -126,31 +98,8 @@ BENCH_LOADER_BEFORE_TUNING = Share(0.12, at_most_s=8.0)  # the search needs the 
 BENCH_PARTS = Share(0.03, at_most_s=1.0)  # reading and collating, for their medians
 BENCH_STEP = Share(0.1, at_most_s=5.0)  # the hand-over, the copy to the device and the step
 
-# Probes. Each usually ends by its count long before; the limit is for datasets whose reads are slow.
-
-SURVEYING_AGAIN = Probe(1.0)  # a sampler's epochs, in this process or as another rank
-REREADING = Probe(1.0)  # a few samples, read again to be compared
-RETRYING = Probe(5.0)  # failed reads, for a hiccup of the storage: it decides between an error and a warning
-REPEATING_A_FAILURE = Probe(1.0)  # sixteen reads at most, in another process
-READING_ALONE = Probe(3.0)  # enough reads by one reader that several should have failed
-NAMING_FILES = Probe(1.0)  # a convenience: past it, files are guessed from the dataset's lists
-FINDING_A_LINE = Probe(3.0)  # some hundred megabytes of JSON lines; also a convenience
-STREAM_OPENING = Probe(1.0)  # the first samples of a stream, to compare workers or to see a reused buffer
-READING_TWICE = Probe(0.5)  # a dataset that changes what it stores does so on nearly every read
-HOLDING_A_SAMPLE = Probe(0.3)  # one sample, while the rest of its batch is read
-HOLDING_BATCHES = Probe(0.2)  # batch after batch; the first nearly always tells
-DRAWING_BATCHES = Probe(1.0)  # a few batches' indices, from a sampler that reaches few samples
-TRACING_GENERATORS = Probe(0.3)  # a generator that repeats itself does so from the first reads
-FETCHING_LONGEST = Probe(2.0)  # a stream's longest samples, for the memory that they take
-CHEAP_SWEEP = Probe(5.0)  # once a fault's samples are all listed, the rest is swept only if it is this quick
-COMPARING_ITEMS = Probe(1.0)  # the items of long lists, which only sharpens a message
-FORECASTING_RATES = Probe(2.0)  # some hundred thousand steps of a scheduler
-COUNTING_ROWS = Probe(2.0)  # some thousands of rows of tokens, even where the watched step has overrun
-SPOT_CHECKS = Probe(1.0)  # trials of the samples that share a culprit's trait, beyond the first two dozen
-
 # Durations, in seconds. They bound a timing, a race or a wait, which have no end of their own, so --full keeps them.
 
-SHORTEST_CHECK_S = 5.0  # a smaller budget is shared out as it is, but the probes may go on until then
 LOADER_RESERVE_S = 2.0  # kept back from the steps for each split's real loader to start and be timed
 LOADER_TIMING_S = 0.6  # enough for a rate that tells whether the step waits for its data
 PARTS_TIMING_S = 0.1  # reading and collating, for the same
@@ -187,35 +136,34 @@ POLL_S = 0.1  # how often a process that is waited for is looked at
 SHOW_READ_S = (5.0, 10.0)  # a read, and the first, of the typical samples that `show` can do without
 
 
-@contextlib.contextmanager
-def running(settings: Settings) -> Iterator[Deadline]:
-    """Start a check's clock, and give the deadline that its stages share."""
-    seconds = math.inf if settings.full else settings.checks.budget_s
-    with resuming(settings, Deadline(seconds)):
-        yield Deadline(seconds)
+def seconds_of(settings: Settings) -> tuple[float, float]:
+    """Return the budget and the deadline. Depth leaves at least half of a short deadline to the core."""
+    checks = settings.checks
+    if settings.full:
+        return math.inf, checks.deadline_s or math.inf
+    deadline_s = checks.deadline_s or max(_BUDGETS_TO_DEADLINE * checks.budget_s, _SHORTEST_DEADLINE_S)
+    return min(checks.budget_s, deadline_s / 2), deadline_s
 
 
-def resuming(settings: Settings, deadline: Deadline) -> contextlib.AbstractContextManager[None]:
-    """Enclose a part of a check whose clock is running already."""
-    scale = math.inf if settings.full else max(1.0, settings.checks.budget_s / Checks.budget_s)
-    return allowing(Allowance(scale, Deadline(max(deadline.left, SHORTEST_CHECK_S))))
+def start_clock(budget_s: float, deadline_s: float) -> Clock:
+    return Clock(max(1.0, budget_s / Checks.budget_s), Deadline(budget_s), Deadline(deadline_s))
 
 
 def require_time() -> None:
-    """Raise OutOfTime if the check has ended. Called before a read or a step starts."""
+    """Raise OutOfTime if the deadline has passed. Called before a read or a step starts."""
     if current().end.passed:
         raise OutOfTime
 
 
 def lift_end() -> None:
     """Let the enclosing `stage` finish, because it has seen a failure, which must not be lost or left unexplained."""
-    _allowance.set(replace(current(), end=Deadline()))
+    _clock.set(replace(current(), end=Deadline()))
 
 
 @contextlib.contextmanager
 def stage(end: Deadline | None = None) -> Iterator[None]:
     """Enclose work after which the present end holds again. It has that same end, unless another is given."""
-    with allowing(replace(current(), end=end or current().end)):
+    with running(replace(current(), end=end or current().end)):
         yield
 
 
@@ -224,14 +172,14 @@ def overtime() -> contextlib.AbstractContextManager[None]:
     return stage(Deadline())
 
 
-def current() -> Allowance:
-    return _allowance.get()
+def current() -> Clock:
+    return _clock.get()
 
 
 @contextlib.contextmanager
-def allowing(allowance: Allowance) -> Iterator[None]:
-    token = _allowance.set(allowance)
+def running(clock: Clock) -> Iterator[None]:
+    token = _clock.set(clock)
     try:
         yield
     finally:
-        _allowance.reset(token)
+        _clock.reset(token)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from preflight._core.finding import Finding
+from preflight._core.record import Core, RunRecord
 
 # An entry names the method of a ReportBuilder that takes it, and that method's arguments.
 Entry = tuple[str, tuple[Any, ...]]
@@ -64,6 +65,16 @@ class EventSink:
     def finding(self, finding: Finding | None, key: Hashable = None) -> None:
         """Record a finding. A later one under the same key replaces it, and None withdraws it."""
         self._sink(("finding", (finding, key)))
+
+    def plan(self, *parts: Core) -> None:
+        """Announce core work. There is no GO until each part is `done`."""
+        self._sink(("plan", parts))
+
+    def done(self, part: Core) -> None:
+        self._sink(("done", (part,)))
+
+    def ran(self, run: RunRecord) -> None:
+        self._sink(("ran", (run,)))
 
     def skip(self, check: str, reason: str) -> None:
         self._sink(("skip", (check, reason)))

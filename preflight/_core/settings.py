@@ -17,6 +17,7 @@ class Ignore:
 @dataclass(frozen=True)
 class Checks:
     budget_s: float = 60.0
+    deadline_s: float | None = None  # None for one that follows from the budget
     hang_s: float = 20.0
     workers: int | None = None
     backward: bool = True
@@ -25,7 +26,7 @@ class Checks:
     ignore: tuple[Ignore, ...] = ()
     strict: bool = False
     # For a script:
-    real_steps: int | None = None  # None for as many as the budget allows
+    real_steps: int | None = None  # None for as many as the plan gives
     writes: str = "auto"
     keep: tuple[str, ...] = ()
     connect: tuple[str, ...] = ()

@@ -98,7 +98,7 @@ def hiccups_among(fault: ReadFault, split: Split, seed: int) -> list[int]:
     if failure.how != "error" or not (failure.is_io or len(fault.samples) <= _MOST_ODD_HICCUPS):
         return []
     readers = split.readers if split.pools.method != "fork" else split.pools.fresh_readers()
-    found, deadline = list[int](), budget.RETRYING.start()
+    found, deadline = list[int](), budget.LONG_PROBE.start()
     try:
         for number, index in enumerate(fault.samples):
             if (number and deadline.passed) or (number >= _MOST_FRUITLESS_RETRIES and not found):
@@ -173,7 +173,7 @@ def _can_repeat_here(failure: Failure, split: Split, disposable: bool) -> bool:
 def _failures(readers: Readers, indices: list[int], split: Split) -> float:
     """Count the reads that fail, scaled up to all the indices where the time ran out first."""
     try:
-        failed, reads = call(readers, count_failures, indices, split.is_stream, budget.REPEATING_A_FAILURE)
+        failed, reads = call(readers, count_failures, indices, split.is_stream, budget.SHORT_PROBE)
     except ReaderDied:
         return len(indices)
     return float(failed * len(indices) / reads)
@@ -189,5 +189,5 @@ def _never_fails(fault: ReadFault, readers: Readers, split: Split) -> bool:
     needed = max(needed, min(2 * records.described, _MOST_WEARING_READS))
     indices = np.resize([*fault.samples[: needed // 2], *records.indices()[:needed]], needed).astype(int).tolist()
     with contextlib.suppress(ReaderDied):
-        return bool(call(readers, count_failures, indices, False, budget.READING_ALONE) == (0, needed))
+        return bool(call(readers, count_failures, indices, False, budget.LONG_PROBE) == (0, needed))
     return False

@@ -55,7 +55,7 @@ def workers_differ(split: Split) -> bool:
     """Return whether the first two workers begin with different samples."""
     # With one seed, workers that differ only in their random augmentation give the same.
     first, second = (
-        _as_worker(split, number, StreamPass(budget.STREAM_OPENING.start().left, _COMPARED, digested=_COMPARED, seed=0))
+        _as_worker(split, number, StreamPass(budget.SHORT_PROBE.start().left, _COMPARED, digested=_COMPARED, seed=0))
         for number in (0, 1)
     )
     if first.failure or second.failure:

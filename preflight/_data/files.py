@@ -54,7 +54,7 @@ def files_of(
 ) -> dict[int, list[str]]:
     """Return the files that may be at fault, the likeliest first. `listed`: an index is a place in the dataset."""
     found: dict[int, list[str]] = {}
-    deadline, model = budget.NAMING_FILES.start(), None
+    deadline, model = budget.SHORT_PROBE.start(), None
     for number, index in enumerate(indices):
         paths, arrays = [], {}
         if index not in unreadable and number < _MOST_READ_AGAIN and not deadline.passed:

@@ -19,7 +19,7 @@ class _FirstStates:
 
 def read_alike(context: WorkerContext, indices: list[int]) -> dict[int, Digests]:
     """Return each sample's digests, read with every generator in the same state. Runs in a reader."""
-    found, deadline = {}, budget.REREADING.start()
+    found, deadline = {}, budget.SHORT_PROBE.start()
     for index in indices:
         with debug.suppress(Exception):
             found[index] = digests_of(context, read_seeded(context, index))

@@ -178,7 +178,7 @@ class Scan:
         while (doubts := self._read(supply, again, options, throttle)).failures and not self.needs_own_process:
             throttle.calm()
             again.extendleft(([index], options) for index in reversed(doubts.unread))
-            self._read(functools.partial(supply_again, budget.RETRYING.start()), again, options, throttle)
+            self._read(functools.partial(supply_again, budget.LONG_PROBE.start()), again, options, throttle)
             read = set(split.records.indices().tolist())
             if refusals := [failure for index, failure in doubts.failures.items() if index in read or index < 0]:
                 throttle.back_off(refusals[0])

@@ -15,6 +15,7 @@ from preflight._core.event_sink import EventSink
 from preflight._core.failure import Failure
 from preflight._core.finding import Finding
 from preflight._core.outcome import Outcome, RuleStatus
+from preflight._core.record import Core
 from preflight._core.settings import Checks
 from preflight._engine import naming
 from preflight._rules import catalogue
@@ -126,6 +127,15 @@ class Judge:
         if status != before and (is_open or status.outcome is Outcome.CRASHED):
             self._statuses[rule.code, split] = status
             self._sink.send(("outcome", (rule.code, split, status)))
+
+
+@contextlib.contextmanager
+def core(part: Core, sink: EventSink) -> Iterator[None]:
+    """Enclose a planned part of the check. It is done only if it ends before the deadline."""
+    deadline = budget.current().end
+    yield
+    if not deadline.passed:
+        sink.done(part)
 
 
 @contextlib.contextmanager

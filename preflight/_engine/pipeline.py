@@ -8,10 +8,11 @@ from collections.abc import Callable
 from preflight._core import budget
 from preflight._core.deadline import Deadline
 from preflight._core.event_sink import EventSink
+from preflight._core.record import Core
 from preflight._data.scan import Scan
 from preflight._data.split import Split
 from preflight._device.device import Device
-from preflight._engine.judge import isolated
+from preflight._engine.judge import core, isolated
 from preflight._stages import evidence, reading
 from preflight._stages.data import DataChecks
 from preflight._stages.loader import check_loader, compare_with_step
@@ -31,11 +32,12 @@ def unshielded(splits: list[Split], work: Callable[[], None]) -> None:
 
 
 def run_stages(job: Job, device: Device, sink: EventSink, shield: Shield = unshielded) -> None:
-    with budget.running(job.settings) as whole:
-        _run_stages(job, device, sink, shield, whole)
+    with budget.running(clock := budget.start_clock(*budget.seconds_of(job.settings))):
+        _run_stages(job, device, sink, shield, clock.depth)
 
 
 def _run_stages(job: Job, device: Device, sink: EventSink, shield: Shield, whole: Deadline) -> None:
+    sink.plan(Core.DATA, Core.STEPS)
     sink.observe(evidence.JobBuilt(job, device))
     if job.model is None and job.settings.output_dir is not None:
         sink.skip("checkpoint", job.why_no_step)
@@ -45,7 +47,7 @@ def _run_stages(job: Job, device: Device, sink: EventSink, shield: Shield, whole
         with budget.overtime():  # nothing can follow without these, and the ranks must keep in step
             splits = [split for split in splits if reading.plan(split, budget.PLANNING.of(whole))]
             shared = compare_ranks(job, splits, budget.COMPARING_RANKS.of(whole), sink)
-        with reading.salvaging(splits):
+        with core(Core.DATA, sink), reading.salvaging(splits):
             scans = _scan(job, device, splits, shared, whole, sink)
             if job.group.rank and not job.group.has_own_data:
                 return  # rank 0 has this rank's records, and goes on for all
@@ -56,11 +58,11 @@ def _run_stages(job: Job, device: Device, sink: EventSink, shield: Shield, whole
         if len(data) < 2:
             sink.skip("split-leak", "a split could not be read" if len(job.loaders) > 1 else "no val_dataset")
         else:
-            sink.observe(evidence.BothScanned(splits[1], splits[0], budget.COMPARING_SPLITS.of(whole)))
+            sink.observe(evidence.BothScanned(splits[1], splits[0], budget.COMPARING_SAMPLES.of(whole)))
         end = budget.current().end
 
         def step_and_time() -> None:
-            with budget.stage(end):
+            with budget.stage(end), core(Core.STEPS, sink):
                 _step_and_time(job, device, data, scans, whole, sink)
 
         with budget.overtime():  # the shield's own steps verify that the caller's objects are unchanged
@@ -73,7 +75,7 @@ def _scan(
     scanning, scans = (budget.SCANNING_WITHOUT_MODEL if job.model is None else budget.SCANNING).of(whole), []
     saving = scanning if job.model is None else budget.SCANNING_AND_SAVING.of(whole)
     for split in splits:
-        share = budget.SCANNING_LAST_SPLIT if split is splits[-1] else budget.SCANNING_TRAIN
+        share = budget.Share(1.0, budget.SCANNING_TRAIN.at_least_s) if split is splits[-1] else budget.SCANNING_TRAIN
         with budget.overtime():  # it stops by itself, and then confirms the failures that it has met
             scans.append(reading.scan(split, job, device, share.of(scanning), split.name in shared, share.of(saving)))
         if split.records.is_saving:
@@ -85,11 +87,11 @@ def _scan(
 
 
 def check_data(job: Job, checks: DataChecks, whole: Deadline, sink: EventSink) -> None:
-    with isolated("workers", sink), budget.stage(budget.PROBING_WORKERS.of(whole)):
-        checks.check_workers(budget.DIVIDING_A_STREAM.of(whole))
+    with isolated("workers", sink):
+        checks.check_workers(budget.COMPARING_SAMPLES.of(whole))
     with isolated("collation", sink):
         checks.check_collation(job.model is not None or job.is_script, budget.COLLATING.of(whole))
-        sink.observe(evidence.Collated(checks.split, job.input_fields, budget.CONFIRMING_RANGES.of(whole)))
+        sink.observe(evidence.Collated(checks.split, job.input_fields, budget.COMPARING_SAMPLES.of(whole)))
 
 
 def _step_and_time(
@@ -98,7 +100,7 @@ def _step_and_time(
     step_s = None
     with isolated("step", sink):
         if job.model is not None and data:
-            seconds = max(budget.STEPPING.of(whole).left, whole.left - budget.LOADER_RESERVE_S * len(data))
+            seconds = max(whole.left / 2, whole.left - budget.LOADER_RESERVE_S * len(data))
             step_s = check_model(job, device, data, Deadline(seconds), sink)
         else:
             sink.skip("step", job.why_no_step if job.model is None else "the data gave no sample to step on")

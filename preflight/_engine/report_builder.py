@@ -1,4 +1,4 @@
-"""Gathers a journal's entries into a Report, which can be had at any moment."""
+"""Gather an EventSink's entries into a Report, which can be had at any moment."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from preflight._core.deadline import StallTimer
 from preflight._core.event_sink import Activity, Entry, ShowProgress
 from preflight._core.finding import SEVERITIES, Finding
 from preflight._core.outcome import Outcome, RuleStatus
+from preflight._core.record import CheckRecord, Core, RunRecord
 from preflight._core.report import Notes, Report
 from preflight._core.settings import Checks
+from preflight._engine.verdict import OWN_FAILURE, failing_severities, verdict
 from preflight._formats.hook_words import for_hook
 from preflight._rules import catalogue
 
 _LAST_LINES = 6
-_OWN_FAILURE = "preflight itself failed"
 _IGNORED = RuleStatus(Outcome.SKIPPED, "its findings are ignored, by checks.ignore")
 
 
@@ -26,6 +27,7 @@ class ReportBuilder:
         self._checks = checks
         self._show_progress = show_progress
         self._started = time.monotonic()
+        self._record = CheckRecord()
         self._findings: dict[Hashable, Finding] = {}
         self._sections: dict[str, Any] = {
             "coverage": {"train": None, "val": None},
@@ -59,6 +61,15 @@ class ReportBuilder:
             self._findings.pop(key, None)
         else:
             self._findings[object() if key is None else key] = finding
+
+    def plan(self, *parts: Core) -> None:
+        self._record.planned.update(parts)
+
+    def done(self, part: Core) -> None:
+        self._record.done.add(part)
+
+    def ran(self, run: RunRecord) -> None:
+        self._record.run = run
 
     def skip(self, check: str, reason: str) -> None:
         if (entry := {"check": check, "reason": reason}) not in self._sections["skipped"]:
@@ -96,7 +107,7 @@ class ReportBuilder:
 
     def failed(self, trace: str, is_fatal: bool = True) -> None:
         self.own_failure = self.own_failure or trace
-        self.cut_short = _OWN_FAILURE if is_fatal else self.cut_short
+        self.cut_short = OWN_FAILURE if is_fatal else self.cut_short
 
     def stop(self, reason: str, early: bool = True) -> None:
         if early:
@@ -121,37 +132,29 @@ class ReportBuilder:
         return for_hook(report) if self._notes.from_hook else report
 
     def _report(self) -> Report:
-        findings = [finding for finding in self._findings.values() if not self._checks.ignores(finding)]
+        record = self.check_record()
+        word, doubt = verdict(record, self._checks)
+        findings = [finding for finding in record.findings if not self._checks.ignores(finding)]
         findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
-        failing = SEVERITIES[: SEVERITIES.index(self._checks.fail_on) + 1]
-        has_failed = any(finding.severity in failing for finding in findings)
-        doubt = None if has_failed else self._doubt()
-        ignored = len(self._findings) - len(findings)
+        ignored, failing = len(record.findings) - len(findings), failing_severities(self._checks)
         notes = dataclasses.replace(
             self._notes, cut_short=self.cut_short, doubt=doubt, ignored=ignored, failing=failing
         )
         self._sections["timings"]["total_s"] = round(time.monotonic() - self._started, 3)
         sections = {"rules": [self._entry_for(code) for code in self._statuses]} | self._sections
-        return Report(not has_failed and doubt is None, self.is_complete, findings, sections, notes)
+        return Report(word == "go", record.has_read_all, findings, sections, notes)
 
-    def _doubt(self) -> str | None:
-        """Return why a check that has found nothing does not amount to a go, if it does not."""
-        if self.own_failure or self.cut_short:
-            return self.cut_short or _OWN_FAILURE
-        if self._notes.is_bench:
-            return None
-        script = self._sections["script"]
-        if script and script.get("stopped"):
-            return "the script was stopped before its " + ("end" if script["steps"] else "first step")
-        if not (self._sections["coverage"]["train"] or {}).get("scanned") and not (script and script["steps"]):
-            return "no training sample was read" + ", and the script made no step" * bool(script)
-        if script and not script["finished"]:
-            return "the script did not reach its end"
-        if self._checks.strict and not self.is_complete:
-            return "not every sample was read, and checks.strict is set"
-        if self._checks.strict and any(self._notes.unstepped.values()):
-            return "not every sample went through the model, and checks.strict is set"
-        return None
+    def check_record(self) -> CheckRecord:
+        return dataclasses.replace(
+            self._record,
+            findings=list(self._findings.values()),
+            cut_short=self.cut_short,
+            own_failure=self.own_failure,
+            is_bench=self._notes.is_bench,
+            training_samples_read=(self._sections["coverage"]["train"] or {}).get("scanned", 0),
+            has_read_all=self.is_complete,
+            has_stepped_all=not any(self._notes.unstepped.values()),
+        )
 
     def _entry_for(self, code: str) -> dict[str, str | None]:
         statuses = [self._with_reason(code, split, status) for split, status in self._statuses[code].items()]

@@ -13,10 +13,11 @@ from torch.utils.data import DataLoader
 from preflight._core import budget
 from preflight._core.deadline import Deadline
 from preflight._core.event_sink import Activity, EventSink
+from preflight._core.record import Core, RunRecord
 from preflight._data.split import Split
-from preflight._engine.judge import Judge, isolated
+from preflight._engine.judge import Judge, core, isolated
 from preflight._engine.pipeline import check_data
-from preflight._engine.script_failure import is_met_only_in_real_steps, report_failure
+from preflight._engine.script_failure import report_failure
 from preflight._engine.script_learning import Learning
 from preflight._engine.script_resume import rehearse_preemption
 from preflight._loop.calls import Call
@@ -46,7 +47,6 @@ from preflight._stages.script.loaders import Loaders, Met
 from preflight._stages.script.loop_trials import LoopTrials
 from preflight._stages.script.memory import estimate_memory
 from preflight._stages.script.plan import plan_of
-from preflight._stages.script.real_steps import is_worth_running, run_real_steps
 from preflight._stages.sweep import sweep
 from preflight._step.job import Job
 from preflight._tensors.process_state import process_restored
@@ -55,6 +55,8 @@ _LOGS = (GradientLog, ModeLog, OrderLog, RepeatLog, GraphLog, DescriptorLog, Sta
 _BAD_DATA = "its data has the errors above"
 # What the first process knows better than the rank that has reported.
 _OF_ALL = ("finished", "stopped", "writes", "written_files", "written_bytes", "held_uploads", "kept_files")
+_SCANNING, _SCANNING_AND_SAVING = budget.Share(0.4, 0.5), budget.Share(0.55)  # less than a config's: the run follows
+_TRIALS_SHARE = 0.2  # of the budget, for the depth of the trials, however long the run has taken
 _SUPERVISORS_PATIENCE = 4  # times hang_s. It acts only where compiled code keeps every thread of this process waiting
 
 
@@ -66,18 +68,20 @@ class ScriptCheck(Follower):
         self._started = time.monotonic()
         self._build_s: float | None = None
         self._scan_s = 0.0
-        self._run = launch.new_run(sink)
+        self._run = launch.new_run(launch.spec(), sink)
         self._job = Job(launch.settings, borrowed=True, is_script=True, is_placed=True)
         self._loaders = Loaders(self._run, sink, self._scan)
         self._stack = contextlib.ExitStack()
         self._run.followers += [self, self._loaders, PileLog(self._run, launch.settings.machine)]
         self._run.followers += [log(self._run) for log in _LOGS]
-        self._learning = Learning(self._run, self._settings, sink)
+        self._learning = Learning(self._run, sink)
         if launch.containment.method != "allow":  # or a real file might get holes
             self._run.followers.append(HollowSaves(self._run))
 
     def carry_out(self) -> None:
         run, sink = self._run, self._sink
+        sink.plan(Core.TRIALS, Core.RESUMING)
+        sink.ran(RunRecord())
         sink.record("script", finished=False, steps=0, real_steps=0, epochs=None, projected_s=None, writes=[])
         sink.observe(evidence.JobBuilt(self._job, run.device))
         if not run.device.usable:
@@ -88,16 +92,17 @@ class ScriptCheck(Follower):
             self._stack.callback(self._loaders.close)
             with sink.doing(Activity("script-error", "running the script", limit_s, may_work_on=True)):
                 ending = self._launch.carry_out(run)
-            run_s = time.monotonic() - self._started - (self._build_s or 0)
-            with budget.resuming(self._settings, Deadline(budget.AFTER_A_SCRIPT.at_least_s + run.pace.whole.left)):
-                self._after_the_run(ending, run_s)
+            run.policy.start()
+            depth = Deadline(max(run.policy.clock.depth.left, run.policy.spec.budget_s * _TRIALS_SHARE))
+            with budget.running(dataclasses.replace(run.policy.clock, depth=depth)):
+                self._after_the_run(ending)
 
     def call_begins(self, call: Call) -> None:
         history = self._run.history
         if self._build_s is None:
-            self._build_s = time.monotonic() - self._started
+            self._build_s = self._launch.build_s = time.monotonic() - self._started
             self._sink.record("timings", build_s=round(self._build_s, 3))
-        self._sink.progress("replaying steps" if self._run.pace.is_replaying else "real steps", history.steps, None)
+        self._sink.progress("replaying steps" if self._run.policy.is_replaying else "real steps", history.steps, None)
 
     def run_ends(self, ending: Ending) -> None:
         containment = self._launch.containment
@@ -108,9 +113,13 @@ class ScriptCheck(Follower):
             self._sink.failed(ending.own_failure, is_fatal=False)
         plan = plan_of(self._run, ending, containment)
         self._sink.record("script", **({key: plan[key] for key in _OF_ALL} if self._run.is_told_elsewhere else plan))
+        self._record(ending)
         if threading.current_thread() is not threading.main_thread():
-            self._judge_the_run(ending, [], 0.0)
+            self._judge_the_run(ending, [])
             self._abandon()
+
+    def _record(self, ending: Ending) -> None:
+        self._sink.ran(RunRecord(ending.stop, self._run.history.steps))
 
     def _scan(self, met: Met) -> None:
         """Check a loader's data, in the middle of the script or after it."""
@@ -118,15 +127,15 @@ class ScriptCheck(Follower):
         if run.is_told_elsewhere:
             return
         is_running = run.ending is None
-        whole = run.pace.whole if is_running else budget.AFTER_A_SCRIPT.of(budget.current().end)
+        clock = run.policy.clock if is_running else budget.current()
         with (
             run.paused(),
             process_restored(),
-            budget.resuming(self._settings, whole),
+            budget.running(clock),
             isolated("scan", sink),
             unless_held_back(self._launch.containment, sink),
         ):
-            self._check_data(met, whole)
+            self._check_data(met, clock.depth)
         if is_running and met.name and sink.standing.has_failed(met.name):
             run.stop(_BAD_DATA)
 
@@ -143,8 +152,8 @@ class ScriptCheck(Follower):
                 opened.close()
                 return
             is_main = name == "train" and not split.is_stream
-            share = budget.SCANNING_FOR_A_SCRIPT if is_main else budget.SCANNING_OTHER_DATA
-            saving = budget.SAVING_FOR_A_SCRIPT.of(whole) if is_main else None
+            share = _SCANNING if is_main else budget.SCANNING_OTHER_DATA
+            saving = _SCANNING_AND_SAVING.of(whole) if is_main else None
             scan = reading.scan(split, job, device, share.of(whole), saving=saving)
         self._scan_s += scan.seconds
         sink.record("timings", scan_s=round(self._scan_s, 3))
@@ -152,27 +161,40 @@ class ScriptCheck(Follower):
             record_profile(scan, sink)
         if split.records.described:
             met.data = DataChecks(split, whole)
-            check_data(job, met.data, budget.CHECKING_FOR_A_SCRIPT.of(whole), sink)
+            check_data(job, met.data, budget.COLLATING.of(whole), sink)
             with isolated("loader", sink):
-                met.iteration = check_loader(scan, device, budget.TIMING_FOR_A_SCRIPT.of(whole))
+                met.iteration = check_loader(scan, device, budget.TIMING_A_LOADER.of(whole))
         split.give_back()
 
-    def _after_the_run(self, ending: Ending, run_s: float) -> None:
+    def _after_the_run(self, ending: Ending) -> None:
+        run, sink = self._run, self._sink
+        if run.is_told_elsewhere:  # its rank 0 has done the rest
+            self._judge_the_run(ending, [])
+            return
+        with core(Core.TRIALS, sink):
+            ending = self._judge_the_run(ending, self._try_the_loaders(ending))
+        if not run.history.is_real and not sink.standing.has_any_failed:
+            left_out = "divergence, or a crash that needs true values, was not looked for"
+            sink.skip("real steps", f"{left_out} after step {run.history.made_up_from:,}; checks.real_steps sets that")
+        with isolated("checkpoint", sink), core(Core.RESUMING, sink):
+            rehearse_preemption(self._launch, run, ending, sink, self._report_further_run)
+
+    def _try_the_loaders(self, ending: Ending) -> list[LoopTrials]:
         run, sink = self._run, self._sink
         self._loaders.name_the_rest()
         scanned = [met for met in self._loaders.met if met.data]
         splits = {met.name: met.data.split for met in scanned if met.data}
-        if not self._loaders.met and not run.is_told_elsewhere:
+        if not self._loaders.met:
             sink.skip(
                 "scan", "the script iterates no DataLoader" if ending.is_finished else "no DataLoader was reached"
             )
         if "train" in splits and (val := _validation_set(scanned, splits["train"])):
-            sink.observe(evidence.BothScanned(val, splits["train"], budget.COMPARING_SPLITS.of(Deadline())))
+            sink.observe(evidence.BothScanned(val, splits["train"], budget.COMPARING_SAMPLES.of(Deadline())))
         elif splits:
             sink.skip("split-leak", "the script was not seen to validate on a DataLoader")
         trials = []
         for number, met in enumerate(scanned):
-            deadline = Deadline(budget.current().end.left / min(2, len(scanned) - number))
+            deadline = Deadline(budget.current().depth.left / min(2, len(scanned) - number))
             with (
                 isolated("trials", sink),
                 contextlib.closing(LoopTrials(met, self._launch, run, ending, deadline)) as t,
@@ -181,44 +203,11 @@ class ScriptCheck(Follower):
                 self._try(met, t, ending)
             with isolated("pictures", sink):
                 record_pictures(t.data.batches, sink)
-        ending = self._judge_the_run(ending, trials, run_s)
-        if not run.is_told_elsewhere:
-            with isolated("checkpoint", sink), budget.overtime():
-                rehearse_preemption(self._launch, run, ending, run_s, sink, self._report_further_run)
-        if not run.history.is_real and not sink.standing.has_any_failed and ending.failure is None:
-            with isolated("real steps", sink):
-                self._go_on_in_real_steps()
-
-    def _go_on_in_real_steps(self) -> None:
-        """Run the script again with no replay, for what only true values show, such as a loss that diverges."""
-        run, sink, build_s = self._run, self._sink, self._build_s or 0
-        seconds = budget.LOOKING_FOR_DIVERGENCE.of(run.pace.whole).left - build_s
-        left_out = (
-            f"divergence, or a crash that needs true values, was not looked for after step {run.history.made_up_from:,}"
-        )
-        if self._settings.checks.real_steps is not None or self._settings.full:
-            sink.skip("real steps", f"{left_out}, since checks.real_steps or --full is set")
-            return
-        if run.is_told_elsewhere:
-            return
-        if not is_worth_running(run.history, seconds):
-            sink.skip("real steps", f"{left_out}: the time budget had no room for it")
-            return
-        sink.progress("real steps, to see whether training diverges", 0, None)
-        ending = run_real_steps(self._launch, seconds, build_s)
-        sink.record("script", second_run_steps=ending.moment.step)
-        if ending.own_failure:
-            sink.failed(ending.own_failure, is_fatal=False)
-        elif ending.divergence or is_met_only_in_real_steps(ending, run.history):
-            self._report_further_run(ending)
-        elif ending.moment.step <= (run.history.made_up_from or 0):
-            sink.skip("real steps", f"{left_out}: a second run came no further ({ending.failure or ending.reason})")
+        return trials
 
     def _report_further_run(self, ending: Ending) -> None:
-        seconds = min(self._run.pace.seconds, ending.moment.after_s or self._run.pace.seconds)
-        with budget.overtime():
-            if reason := report_failure(self._launch, self._run, ending, self._training_split(), False, seconds):
-                self._sink.stop(f"in a further run, all of real steps, {reason}")
+        if reason := report_failure(self._launch, self._run, ending, self._training_split(), False):
+            self._sink.stop(f"in a further run, all of real steps, {reason}")
 
     def _training_split(self) -> Split:
         train = next((met.data.split for met in self._loaders.met if met.data and met.name == "train"), None)
@@ -238,14 +227,14 @@ class ScriptCheck(Follower):
                 if ending.failure and ending.doing != "reading" and split.plan.is_positional and not split.is_stream:
                     recent = [indices for source, indices in reversed(run.recent) if source is met.source]
                     trials.look_into(list(each) for each in recent if isinstance(each, list | tuple))
-                trials.check_suspects(budget.SCREENING_BOUNDS.of(bisector.deadline), bisector.deadline)
+                trials.check_suspects()
                 if split.name == "train":
-                    sample_s, probing = bisector.trial_s / bisector.trial_batch_size, budget.PROBING_THE_MODEL
-                    passing = bisector.passing_batch, trials.calls_on
-                    sink.observe(evidence.Called(split, run, *passing, sample_s, probing.of(bisector.deadline)))
+                    sink.observe(
+                        evidence.Called(split, run, bisector.passing_batch, trials.calls_on, bisector.sample_cost)
+                    )
                 # Slow reads left the run few real steps, and the scan has the samples for many.
                 if split.records.has_saved_reads and len(met.stepped) < split.records.scanned:
-                    sweep(trials, Deadline(min(bisector.deadline.left, budget.SWEEPING_SAVED.of(run.pace.whole).left)))
+                    sweep(trials, bisector.deadline)
         finally:
             stepped = len(met.stepped | trials.tried) if run.history.calls else 0
             sink.cover(split.name, stepped=min(stepped, total or stepped))
@@ -253,7 +242,7 @@ class ScriptCheck(Follower):
         if met.iteration and split.name == "train":
             compare_with_step(split, met.iteration, run.history.compute_s, run.device)
 
-    def _judge_the_run(self, ending: Ending, trials: list[LoopTrials], run_s: float) -> Ending:
+    def _judge_the_run(self, ending: Ending, trials: list[LoopTrials]) -> Ending:
         """Return the ending as the report has it: a failure that could not be verified is only a stop."""
         run, sink = self._run, self._sink
         splits = [met.data.split for met in self._loaders.met if met.data]
@@ -262,12 +251,13 @@ class ScriptCheck(Follower):
             (met.data.split for met in self._loaders.met if met.data and run.feed and met.source is run.feed.source),
             train,
         )
-        with isolated("script", sink), budget.overtime():
+        with isolated("script", sink):
             if ending.failure and not any(each.has_explained for each in trials):
                 is_repeated = any(each.has_repeated for each in trials)
-                if reason := report_failure(self._launch, run, ending, last, is_repeated, run_s):
+                if reason := report_failure(self._launch, run, ending, last, is_repeated):
                     ending = Ending(ending.moment, reason)
                     sink.record("script", stopped=reason)
+                    self._record(ending)
         if ending.reason:
             sink.skip("script", f"it was run only to step {ending.moment.step:,}: {ending.reason}")
         if run.is_told_elsewhere:

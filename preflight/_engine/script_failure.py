@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+from preflight._core.budget import OUT_OF_TIME
+from preflight._core.record import StopReason
 from preflight._data.split import Split
 from preflight._loop.ending import Ending
 from preflight._loop.history import History
@@ -18,9 +20,7 @@ _IN_A_STEP = ("step", "backward", "optimizer")
 _MAY_COME_OF_A_JUMP = ("other", "reading", "loading", "scheduler")
 
 
-def report_failure(
-    launch: Launch, run: Run, ending: Ending, split: Split, is_repeated: bool, run_s: float
-) -> str | None:
+def report_failure(launch: Launch, run: Run, ending: Ending, split: Split, is_repeated: bool) -> str | None:
     """Return why it could not be verified, or else report it. `is_repeated`: a trial has failed in the same way."""
     failure, history, sink = ending.failure, run.history, split.sink
     assert failure is not None
@@ -41,10 +41,12 @@ def report_failure(
         found = Diagnosis("nonfinite")  # the operation that happens to overflow first is not the cause
     elif ending.doubt == "unconfirmed" or may_be_of_the_watch or lacks_a_cause:
         sink.progress("running the script again, to where it failed", 0, None)
-        again = look_again(launch, ending, run_s, is_in_a_step and not may_be_of_the_watch)
+        again = look_again(launch, ending, history, is_in_a_step and not may_be_of_the_watch)
         if again and again.failure and _is_alike(again, ending):
             found = again.diagnosis or found
         elif ending.doubt == "unconfirmed" or may_be_of_the_watch:
+            if again and again.stop is StopReason.DEADLINE:
+                return f"{OUT_OF_TIME} before a second run could confirm that {what}"
             return f"{what}, which a second run did not repeat"
     if is_in_a_step or failure.is_out_of_gpu_memory or (found and found.cause == "device"):
         found = found or Diagnosis("nonfinite" if failure.how == "nonfinite" else "other", failure.module)

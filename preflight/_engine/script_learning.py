@@ -7,9 +7,7 @@ import threading
 from collections.abc import Iterator
 
 from preflight._core import budget
-from preflight._core.deadline import Deadline
 from preflight._core.event_sink import EventSink
-from preflight._core.settings import Settings
 from preflight._data.split import Split
 from preflight._engine.judge import isolated
 from preflight._loop.ending import Ending
@@ -21,9 +19,9 @@ from preflight._tensors.process_state import process_restored
 
 
 class Learning:
-    def __init__(self, run: Run, settings: Settings, sink: EventSink) -> None:
+    def __init__(self, run: Run, sink: EventSink) -> None:
         """Become a follower of the run."""
-        self._run, self._settings, self._sink = run, settings, sink
+        self._run, self._sink = run, sink
         self._teaching, self._weights = Teaching(run, self._in_the_script), Weights(run)
         run.followers += [self._teaching, self._weights]
 
@@ -36,8 +34,7 @@ class Learning:
         if threading.current_thread() is not threading.main_thread():
             sink.skip("supervision", "the script did not come back")
             return
-        # The trials may have spent all the time, and this pass is short.
-        with budget.resuming(self._settings, self._time_left()), isolated("supervision", sink):
+        with isolated("supervision", sink):
             self._teaching.finish()
             if not supervision.has_watched:
                 sink.skip("supervision", "no backward was seen to follow a call of a network")
@@ -46,7 +43,7 @@ class Learning:
             if (taken := self._loader_that_taught(loaders)) and taken.data:
                 data["train"] = taken.data.batches
             sink.observe(supervision.taught(train))
-            for found in supervision.count(train, data, run.names, budget.current().end):
+            for found in supervision.count(train, data, run.names, budget.current().depth):
                 sink.observe(found)
 
     def _loader_that_taught(self, loaders: list[Met]) -> Met | None:
@@ -56,16 +53,13 @@ class Learning:
         taken = next((met for met in loaders if met.source is self._teaching.source), train)
         return taken if taken is train else None
 
-    def _time_left(self) -> Deadline:
-        return Deadline(self._run.pace.seconds * budget.COLLATING_AFTER_A_SCRIPT.fraction)
-
     @contextlib.contextmanager
     def _in_the_script(self) -> Iterator[None]:
         run = self._run
         with (
             run.paused(),
             process_restored(),
-            budget.resuming(self._settings, run.pace.whole),
+            budget.running(run.policy.clock),
             isolated("supervision", self._sink),
         ):
             yield

@@ -21,7 +21,7 @@ def with_loader(
     launch: Launch, name: str, sink: EventSink, work: Callable[[DataLoader, Run], None], learns_targets: bool = False
 ) -> None:
     """Do the work on a split's loader, while the script stands at it. Raises ConfigError if it never does."""
-    run, errors = launch.new_run(sink, real_steps=1), list[Exception]()
+    run, errors = launch.new_run(launch.spec(real_steps=1), sink), list[Exception]()
     found: list[Met] = []
 
     def take(met: Met) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from preflight._core import budget
 from preflight._core.event_sink import EventSink
+from preflight._core.record import StopReason
 from preflight._core.words import listed
 from preflight._engine.script_failure import is_met_only_in_real_steps
 from preflight._loop.accounts import Account
@@ -23,6 +24,7 @@ from preflight._system.fork_server import ForkLost
 
 # Of the run. By then the warm-up and the first stages are over, and enough is left to show a schedule that is off.
 _LATEST_CUT = 0.6
+_MOST_STEPS_TO_CUT = 10_000  # that are replayed a second time, unless the first checkpoint comes later
 _A_CHECKPOINT = re.compile(r"[^-].*\.(pt|pth|ckpt|tar|bin|safetensors)|(.*/)?checkpoint[-_]\d+/?")
 _NUMBERED = re.compile(r"(epoch|step|iter|checkpoint|ckpt)\W?_?\d")
 _HOW = 'To try it, give the arguments that make it resume: --resume-args "..."'
@@ -33,9 +35,9 @@ class _NotTried(Exception):
 
 
 def rehearse_preemption(
-    launch: Launch, run: Run, ending: Ending, run_s: float, sink: EventSink, report: Callable[[Ending], None]
+    launch: Launch, run: Run, ending: Ending, sink: EventSink, report: Callable[[Ending], None]
 ) -> None:
-    """`run` is the uncut one, which has taken `run_s` after its build. `report` takes a crash that it did not meet."""
+    """`run` is the uncut one. `report` takes a crash that it did not meet."""
     history = run.history
     if not history.steps:
         return
@@ -48,7 +50,7 @@ def rehearse_preemption(
     try:
         if ending.failure or sink.standing.has_any_failed:
             raise _NotTried("the script fails without resuming")
-        sink.observe(_rehearse(launch, run, ending, run_s, sink, report))
+        sink.observe(_rehearse(launch, run, ending, sink, report))
     except _NotTried as why:
         sink.skip("checkpoint", f"resuming was not tried: {why}")
     except ForkLost as lost:
@@ -56,25 +58,24 @@ def rehearse_preemption(
 
 
 def _rehearse(
-    launch: Launch, run: Run, ending: Ending, run_s: float, sink: EventSink, report: Callable[[Ending], None]
+    launch: Launch, run: Run, ending: Ending, sink: EventSink, report: Callable[[Ending], None]
 ) -> evidence.Resumed:
-    history, settings, more_args = run.history, launch.settings, launch.script.resume_args
+    history, more_args = run.history, launch.script.resume_args
     written = [write.path for write in launch.containment.writes()]
     if launch.containment.method == "allow":
         raise _NotTried("with checks.writes: allow, a run that is cut off would write over the first one's files")
     if more_args is None and not next(e for e in run.followers if isinstance(e, LookupLog)).would_find(written):
         raise _NotTried(f"the script does not look for its own checkpoint. {_HOW}")
-    seconds = math.inf if settings.full else settings.checks.budget_s * budget.EACH_RUN_OF_A_PREEMPTION.fraction
-    seconds = max(seconds, budget.EACH_RUN_OF_A_PREEMPTION.at_least_s)
-    step = _step_to_cut_at(history, (history.steps - history.jumped_steps) * min(1, seconds / 2 / run_s))
+    step = _step_to_cut_at(history)
     awaited = _paths_in(more_args or (), written)
     if any(_NUMBERED.search(os.path.basename(path)) for path in awaited):  # rotation may remove it later on
         step = 0
-    is_real = (history.made_up_from or math.inf) > step and step * (history.step_s or math.inf) < seconds / 2
+    is_real = (history.made_up_from or math.inf) > step
 
     sink.progress("running the script to a checkpoint, to cut it off there", 0, None)
-    cut = run_to_the_cut(launch, step, awaited, seconds, is_real)
+    cut = run_to_the_cut(launch, step, awaited, is_real)
     if cut.ending is not None:
+        _require_in_time(cut.ending)
         if is_met_only_in_real_steps(cut.ending, history):
             report(cut.ending)
         raise _NotTried(_why_uncut(cut, awaited))
@@ -83,23 +84,30 @@ def _rehearse(
     sink.progress("resuming the script", 0, None)
     # What resuming has left unset is often first used in the next validation or save, and only real steps convict.
     real_steps = (history.epoch_steps or _steps_with_saves(history)[0]) + 1
-    real_steps = real_steps if is_real and real_steps * (history.step_s or math.inf) < seconds / 2 else 0
+    real_steps = real_steps if is_real and real_steps <= history.real_steps else 0
     most_steps = None if ending.is_finished else history.steps - at
-    resumed = run_resumed(launch, more_args or (), real_steps, most_steps, seconds)
+    resumed = run_resumed(launch, more_args or (), real_steps, most_steps)
+    if resumed.ending is not None and ending.is_finished:
+        _require_in_time(resumed.ending)
     sink.record("script", cut_at=at)
     later = [path for path in written if path not in cut.files]
     return evidence.Resumed(run, ending, cut, resumed, more_args, later)
+
+
+def _require_in_time(ending: Ending) -> None:
+    if ending.stop is StopReason.DEADLINE:
+        raise budget.OutOfTime
 
 
 def _steps_with_saves(history: History) -> list[int]:
     return sorted({save.step for save in history.saves if 0 < save.step < history.steps})
 
 
-def _step_to_cut_at(history: History, affordable: float) -> int:
+def _step_to_cut_at(history: History) -> int:
     """Choose a late checkpoint that can be reached without a jump, after each way of saving has run."""
     steps = _steps_with_saves(history)
     firsts = {save.callers: save.step for save in reversed(history.saves) if steps[0] <= save.step <= steps[-1]}
-    latest = min(_LATEST_CUT * history.steps, affordable, history.jumped_at or math.inf)
+    latest = min(_LATEST_CUT * history.steps, _MOST_STEPS_TO_CUT, history.jumped_at or math.inf)
     # After an even number of epochs, a schedule that starts its period again is more often right by chance.
     return max(*firsts.values(), steps[0], *(step for step in steps[::2] if step <= latest))
 

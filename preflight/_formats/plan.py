@@ -27,13 +27,11 @@ def rows(script: dict[str, Any]) -> list[tuple[str, list[str]]]:
     entries = {"stopped": _stop(script), "run": _run(script), "rate": courses, "writes": _writes(script)}
     if count := script.get("kept_files"):
         entries["kept"] = [f"{counted(count, 'new file')} in the folders of checks.keep"]
-    if count := script.get("second_run_steps"):
-        entries["real"] = [f"a second run, with no replay, made {counted(count, 'step')}"]
     if script["jumped_batches"]:
         batches = counted(script["jumped_batches"], "batch", "batches")
         entries["jumped"] = [
             f"{script['jumped_steps']:,} steps ({batches}) in the middle of "
-            "epochs, to reach the end in time: what the script does only at those steps was not run"
+            "epochs, to reach the end: what the script does only at those steps was not run"
         ]
     if script.get("cut_streams"):
         entries["cut"] = ["a stream was ended early, to reach what follows its loop: the real run makes more steps"]
@@ -50,11 +48,11 @@ def _stop(script: dict[str, Any]) -> list[str]:
         return []
     lines = [f"at step {script['steps']:,}: {reason}"]
     if reason.startswith(OUT_OF_TIME):
-        lines.append("raise checks.budget_s, or use --full")
+        lines.append("raise checks.deadline_s")
         if script["steps"] and not script.get("planned_steps"):
             lines[-1] += ". If it trains until it is stopped, set checks.max_steps to the step that counts as its end"
     elif "not be verified" in reason or "did not repeat" in reason:
-        lines.append("to make the steps up to there real, set checks.real_steps above it, and raise checks.budget_s")
+        lines.append("to make the steps up to there real, set checks.real_steps above it, and raise checks.deadline_s")
     return lines
 
 

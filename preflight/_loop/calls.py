@@ -18,8 +18,8 @@ from preflight._loop.crashes import Crashes
 from preflight._loop.history import History
 from preflight._loop.kept import LARGE
 from preflight._loop.networks import Networks
-from preflight._loop.pace import Pace
 from preflight._loop.replay import MadeUpGradients, Recording, Replayer, key_of
+from preflight._loop.replay_policy import ReplayPolicy
 from preflight._system.patch import Patch, patched
 from preflight._tensors.torch_internals import BACKWARD_ENTRY, MODULE_CALL, has_forward_hooks, is_being_transformed
 
@@ -41,6 +41,7 @@ class Call:
     is_new: bool  # no call of its site has had such arguments
     is_replayed: bool
     seconds: float = 0.0  # that it takes when it is computed
+    cost: float = 0.0
     is_evaluation: bool = False
 
 
@@ -49,7 +50,7 @@ class Host(Protocol):
 
     history: History
     networks: Networks
-    pace: Pace
+    policy: ReplayPolicy
     crashes: Crashes
 
     def is_following(self) -> bool: ...
@@ -110,7 +111,7 @@ class Calls:
             key = None if form is None else (site, form, state)
         recording, exact = self.replayer.find(key), (own_numbers, tuple(numbers))
         is_due = self._has_real_graph or self.computes_everything or (recording and self._is_stale(recording, exact))
-        if recording and host.pace.is_replaying and not is_due:
+        if recording and host.policy.is_replaying and not is_due:
             inputs += [each for each in contents.parameters if each.requires_grad] if self._attaches_parameters else []
             call = Call(module, args, kwargs, site, False, True, recording.seconds)
             return host.make_call(call, lambda: self.replayer.give(recording, inputs))
@@ -130,8 +131,9 @@ class Calls:
         output = host.make_call(call, make)
         if computed := self.replayer.find(key):
             computed.numbers, computed.passes, computed.steps = exact, host.history.passes, host.history.steps
-        if host.pace.is_replaying:
-            host.pace.novelties.left_s -= call.seconds
+            computed.cost = call.cost
+        if host.policy.is_replaying:
+            host.policy.renewals.spend(call.seconds, call.cost)
         return output
 
     def _is_stale(self, recording: Recording, numbers: Hashable) -> bool:
@@ -140,7 +142,7 @@ class Calls:
             return False
         history = self._host.history
         is_later = history.passes != recording.passes or history.steps > _STALE_AFTER * recording.steps
-        return is_later and self._host.pace.has_time_to_refresh()
+        return is_later and self._host.policy.should_refresh()
 
     def _wanting_a_gradient(self, name: str) -> Patch:
         real = getattr(torch.Tensor, name)
@@ -159,7 +161,7 @@ class Calls:
                 return engine(*args, **kwargs)
             if not kwargs.get("accumulate_grad"):  # torch.autograd.grad, whose fifth argument is what it is asked for
                 self._attaches_parameters |= any(isinstance(each, torch.nn.Parameter) for each in args[4])
-            elif host.pace.is_replaying and not self.is_step_real and not host.history.is_real:
+            elif host.policy.is_replaying and not self.is_step_real and not host.history.is_real:
                 self.gradients.give()
                 self._take_shortcuts()
                 if not self.replayer.has_leaf_inputs:
@@ -174,8 +176,8 @@ class Calls:
                 self.is_inside = False
                 if kwargs.get("accumulate_grad"):
                     self._has_real_graph = self.replayer.has_leaf_inputs = False
-                if host.pace.is_replaying and self.is_step_real:
-                    host.pace.novelties.left_s -= time.monotonic() - started
+                if host.policy.is_replaying and self.is_step_real:
+                    host.policy.renewals.spend(time.monotonic() - started)
 
         return run_backward
 
@@ -192,7 +194,7 @@ class Calls:
         """Return whether this is a large tensor that the script's own code works on in a replayed step."""
         if self.is_inside or self.is_step_real or not isinstance(tensor, torch.Tensor) or tensor.numel() < LARGE:
             return False
-        return self._host.pace.is_replaying and self._host.is_following() and not is_being_transformed()
+        return self._host.policy.is_replaying and self._host.is_following() and not is_being_transformed()
 
     def _in_place(self, name: str) -> Callable[..., Any]:
         real = getattr(torch.Tensor, name)

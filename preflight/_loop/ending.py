@@ -10,6 +10,8 @@ from typing import Literal
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from preflight._core.budget import OUT_OF_TIME
+from preflight._core.record import StopReason
 from preflight._device.meta import Oversized
 from preflight._loop.divergence import Divergence
 from preflight._loop.endless import EndlessPass
@@ -61,7 +63,15 @@ class Ending:
 
     @property
     def is_finished(self) -> bool:
-        return self.reason is None and self.failure is None
+        return self.stop.is_end
+
+    @property
+    def stop(self) -> StopReason:
+        if self.reason is not None:
+            return StopReason.DEADLINE if self.reason.startswith(OUT_OF_TIME) else StopReason.STOPPED
+        if self.failure is not None:
+            return StopReason.FAILURE
+        return StopReason.MAX_STEPS if self.is_at_max_steps else StopReason.END
 
 
 def doing_at(error: BaseException) -> Doing:

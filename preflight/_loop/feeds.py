@@ -14,7 +14,7 @@ from preflight._core import debug
 from preflight._loop.endless import EndlessPass, endless_loop_of, waiting_loops
 from preflight._loop.epochs import tell_of_jump
 from preflight._loop.kept import Kept, form_of
-from preflight._loop.pace import Pace
+from preflight._loop.replay_policy import ReplayPolicy
 from preflight._tensors.torch_internals import index_sampler_of, make_iterator
 
 Role = Literal["train", "val"]
@@ -65,7 +65,7 @@ class Source:
 class Host(Protocol):
     """The run that a feed belongs to."""
 
-    pace: Pace
+    policy: ReplayPolicy
 
     def batch_for(self, feed: Feed) -> Any: ...
 
@@ -113,12 +113,12 @@ class Feed:
         self._tap.first = 0 if self.source.is_stream else served
         self.indices: Any = None  # of the last batch
         self.has_ended = self.is_counted = False
-        pace = self._host.pace
-        if pace.is_replaying and self.source.by_size and not (pace.has_time_to_renew() or self._must_be_read()):
+        policy = self._host.policy
+        if policy.is_replaying and self.source.by_size and not (policy.should_renew() or self._must_be_read()):
             self._real = None
             iter(self._tap)
             return
-        with self._host.reading(), pace.novelties.paying() if pace.is_replaying else contextlib.nullcontext():
+        with self._host.reading(), policy.renewals.timing() if policy.is_replaying else contextlib.nullcontext():
             if self._real is None:
                 self._real = make_iterator(loader, None if self.source.is_stream else self._tap, self._opening.make)
             else:
@@ -141,18 +141,18 @@ class Feed:
 
     def take(self) -> Any:
         """Return the next batch, or raise StopIteration."""
-        pace = self._host.pace
-        if not pace.is_replaying:
+        policy = self._host.policy
+        if not policy.is_replaying:
             batch = self._read()
         elif self._real is not None and self._must_be_read():
-            with pace.validation.paying():
+            with policy.validation.timing():
                 batch = self._read()
                 self._keep(batch)
                 self.source.keep_at(self.served, self._size, batch)
         elif self._real is not None and (not self.served or not self.source.by_size):
             batch = self._renewed()
         elif self._real is not None and self._must_be_counted():
-            with pace.counting.paying():
+            with policy.counting.timing():
                 self._read()
             batch = self.source.by_size[None].give()
         else:
@@ -168,7 +168,7 @@ class Feed:
         source = self.source
         if not source.endless_loop or not (loops := waiting_loops()):
             return False
-        if self._host.pace.max_steps is None and (loops > 1 or source.stated_count):
+        if self._host.policy.spec.max_steps is None and (loops > 1 or source.stated_count):
             name = type(self.loader.dataset).__name__
             self._host.fail(EndlessPass(name, source.endless_loop, source.stated_count, self.served))
         return True
@@ -188,13 +188,17 @@ class Feed:
 
     def _must_be_read(self) -> bool:
         source = self.source
-        return source.keeps_each_batch and self.served not in source.by_position and self._host.pace.validation.has_time
+        return (
+            source.keeps_each_batch
+            and self.served not in source.by_position
+            and self._host.policy.validation.has_left()
+        )
 
     def _must_be_counted(self) -> bool:
         """Return whether a stream is read on during replay, only to learn where it ends."""
-        source, pace = self.source, self._host.pace
+        source, policy = self.source, self._host.policy
         is_unknown = source.is_stream and not (source.has_ended or source.endless_loop) and source.role != "val"
-        return is_unknown and pace.has_time_to_count() and not pace.is_time_to_jump()
+        return is_unknown and policy.should_count() and not policy.should_jump()
 
     def _read(self) -> Any:
         with self._host.reading():
@@ -208,7 +212,7 @@ class Feed:
 
     def _renewed(self) -> Any:
         """Read one real batch, since a dataset may change between epochs. Others like it are replayed."""
-        with self._host.pace.novelties.paying():
+        with self._host.policy.renewals.timing():
             batch = self._read()
             if (known := self.source.by_position.get(0)) and not self.served:
                 if known.form == form_of(batch):
@@ -222,12 +226,12 @@ class Feed:
             self.source.by_size[self._size] = Kept(batch)
 
     def _replayed(self, workers: int = 1) -> Any:
-        source, pace = self.source, self._host.pace
+        source, policy = self.source, self._host.policy
         if self._real is not None:
             self._note_state()
-            with self._host.reading(), pace.novelties.paying():
+            with self._host.reading(), policy.renewals.timing():
                 self._real = None  # this ends its workers
-        if self.served >= _LEAST_BATCHES and source.role and pace.is_time_to_jump():
+        if self.served >= _LEAST_BATCHES and source.role and policy.should_jump():
             self._jump()
         if not source.is_stream:
             self.indices = self._tap.draw()
@@ -235,10 +239,10 @@ class Feed:
             raise StopIteration
         # Each new shape costs a real call.
         if (kept := source.by_position.get(self.served)) and source.role != "train":
-            if pace.novelties.has_time or kept.form == source.by_size[self._size].form:
+            if policy.renewals.has_left() or kept.form == source.by_size[self._size].form:
                 return kept.give()
         if self._size not in source.by_size:
-            with pace.novelties.paying():
+            with policy.renewals.timing():
                 self._keep(next(self._alone([self.indices], workers)))
         return source.by_size[self._size].give()
 
@@ -265,15 +269,14 @@ class Feed:
         """Leave out all but the last batch of the pass."""
         source = self.source
         if source.batch_count is None and source.is_stream and source.role == "train":
-            if not self._host.pace.is_time_to_cut() or self._require_an_end():
+            if not self._host.policy.should_cut() or self._require_an_end():
                 return
             if source.stated_count and waiting_loops():
                 self._host.stop(f"its stream goes on past its length of {source.stated_count:,} batches")
             self._host.jumped(self, 0)
             raise StopIteration
-        count = (source.batch_count or 0) - self.served - 1 - self._host.pace.spare_batches
-        has_time_for_validation = source.role == "val" and not self._host.pace.is_late()
-        if count > 0 and not has_time_for_validation:
+        count = (source.batch_count or 0) - self.served - 1 - self._host.policy.spare_batches
+        if count > 0 and (source.role != "val" or self._host.policy.should_jump_in_validation()):
             if not source.is_stream:
                 self._tap.skip(count)
             self.served += count

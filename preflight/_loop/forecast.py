@@ -6,18 +6,19 @@ import warnings
 from array import array
 from typing import Any
 
-from preflight._core import budget, debug
+from preflight._core import debug
 from preflight._loop.history import History
 from preflight._loop.updates import Schedule
 
+_MOST_STEPS = 300_000  # which take a few seconds
+
 
 def rates_to_come(scheduler: Any, steps: int) -> list[float]:
-    """Return its rate after each further step, until it fails or the time is up. The scheduler is used up."""
+    """Return its rate after each further step, until it fails or has made too many. The scheduler is used up."""
     rates: list[float] = []
-    deadline = budget.FORECASTING_RATES.start()
     with debug.suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        while len(rates) < steps and not deadline.passed:
+        while len(rates) < min(steps, _MOST_STEPS):
             scheduler.step()
             rates.append(max(float(group["lr"]) for group in scheduler.optimizer.param_groups))
     return rates

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from dataclasses import dataclass, field
 
@@ -48,8 +49,12 @@ class History:
     epochs: int = 0  # that have begun
     stated_epochs: int | None = None  # as the script's own variables give them
     stated_steps: int | None = None
-    stated_limit: int | None = None
-    epoch_steps: int | None = None  # of the first
+    stated_limit: int | None = None  # the step at which it ends, whatever its epochs are
+    epoch_batches: int | None = None  # of the first, as its loader says
+    epoch_steps: int | None = None  # of the first, once it is over
+    cost: float = 0.0  # of all that was computed
+    training_cost: float = 0.0  # without the evaluations
+    batch_cost: float = 0.0  # of training on one batch, over the real steps
     step_s: float | None = None  # of a real step, with the wait for its batch
     compute_s: float | None = None  # and without
     evaluation_s: float = 0.0  # what the evaluations' calls of the model would really take
@@ -63,9 +68,16 @@ class History:
         return self.made_up_from is None
 
     @property
+    def first_epoch_steps(self) -> int | None:
+        """The steps of an epoch, which are worked out from its batches while the first is under way."""
+        batches_per_step = max(1, self.backwards // max(1, self.steps))
+        return self.epoch_steps or math.ceil((self.epoch_batches or 0) / batches_per_step) or None
+
+    @property
     def planned_steps(self) -> int | None:
         """The steps of the whole run, as far as the script's loops or variables tell."""
-        return (self.stated_epochs or 0) * (self.epoch_steps or 0) or self.stated_steps
+        stated = (self.stated_epochs or 0) * (self.first_epoch_steps or 0) or self.stated_steps
+        return min(filter(None, (stated, self.stated_limit)), default=None)
 
     def now(self) -> Moment:
         after_s = None if self.step_s is None else self.steps * self.step_s + self.evaluation_s

@@ -1,4 +1,4 @@
-"""When time is short, leave holes in a replayed run's checkpoints where the large tensors would be.
+"""Leave holes in a replayed run's later checkpoints, where the large tensors would be.
 
 Such a file has its true size, keys and small values, and loads with zeros for weights that were made up anyway.
 """
@@ -17,20 +17,22 @@ from preflight._system.patch import Patch
 from preflight._tensors.torch_internals import ARCHIVE_SAVING
 
 _WHOLE_SAVES = 2  # of a line, at so many steps, to see that saving works and what it costs
+_MOST_WHOLE_BYTES = 2**30  # of all saves, which take a few seconds to write
 
 
 class HollowSaves(Follower):
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._is_on = False
+        self._is_on, self.whole_bytes = False, 0
 
     def patches(self) -> list[Patch]:
         real = getattr(*ARCHIVE_SAVING)
 
         @functools.wraps(real)
         def save(value: Any, archive: Any, *args: Any, **kwargs: Any) -> Any:
-            is_hollow = self._run.is_following() and not _is_called_by_torch() and self._is_due()
-            return real(value, _Hollow(archive) if is_hollow else archive, *args, **kwargs)
+            if self._run.is_following() and not _is_called_by_torch():
+                archive = _Archive(archive, self, is_hollow=self._is_due())
+            return real(value, archive, *args, **kwargs)
 
         return [(*ARCHIVE_SAVING, save)]
 
@@ -38,7 +40,7 @@ class HollowSaves(Follower):
         history, line = self._run.history, current_line()
         if history.is_real or len({save.step for save in history.saves if save.line == line}) < _WHOLE_SAVES:
             return False
-        self._is_on = self._is_on or self._run.pace.is_time_to_jump()
+        self._is_on = self._is_on or self.whole_bytes > _MOST_WHOLE_BYTES or self._run.policy.should_jump()
         return self._is_on
 
 
@@ -48,15 +50,16 @@ def _is_called_by_torch() -> bool:
     return any(module.startswith("torch.distributed.checkpoint") for module in modules)
 
 
-class _Hollow:
-    def __init__(self, archive: Any) -> None:
-        self._archive = archive
+class _Archive:
+    def __init__(self, archive: Any, saves: HollowSaves, is_hollow: bool) -> None:
+        self._archive, self._saves, self._is_hollow = archive, saves, is_hollow
 
     def write_record(self, name: str, data: Any, size: int) -> None:
-        if name.startswith("data/") and size >= 4 * LARGE:
+        if self._is_hollow and name.startswith("data/") and size >= 4 * LARGE:
             self._archive.write_record_metadata(name, size)
         else:
             self._archive.write_record(name, data, size)
+            self._saves.whole_bytes += size
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._archive, name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import linecache
-import math
 import signal
 import sys
 import threading
@@ -51,7 +50,7 @@ class _Overseer:
     def __init__(self, run: Run, containment: Containment, hang_s: float, root: int) -> None:
         self._run, self._containment, self._hang_s, self._root = run, containment, hang_s, root
         self._main = threading.get_ident()
-        self._building = Deadline(max(budget.SCRIPT_BUILD_S, 2 * run.pace.seconds))
+        self._building = Deadline(max(budget.SCRIPT_BUILD_S, run.policy.spec.deadline_s))
         self._overtime: Deadline | None = None
         self._still, self._idle = StallTimer(), StallTimer()
         self._work = 0.0, 0, time.monotonic()  # processor seconds and bytes moved, and when they were counted
@@ -85,17 +84,17 @@ class _Overseer:
             self._idle.restart()
         idle_s = self._idle.stalled_s()
         # An import may come over a network, where waiting shows no work.
-        if idle_s > (self._hang_s if run.pace.has_started else max(self._hang_s, budget.IMPORT_WAIT_S / 2)):
+        if idle_s > (self._hang_s if run.policy.has_started else max(self._hang_s, budget.IMPORT_WAIT_S / 2)):
             failure = StepFailure("hang", f"it has done no work for {idle_s:.0f} s", "", frames_above(frame))
             if missed := self._containment.missed(run.progressed_at):
                 return Ending(now, f"it waits{at}, after {missed}", is_by_overseer=True)
             return Ending(now, None, failure, "reading" if run.is_reading else "other", is_by_overseer=True)
         if idle_s > 2 * _LOOK_S:
             return None  # it may prove to be a hang
-        if not run.pace.has_started and self._building.passed:
+        if not run.policy.has_started and self._building.passed:
             return Ending(now, f"{OUT_OF_TIME} before its first batch{at}", is_by_overseer=True)
-        if run.pace.whole.passed and not math.isinf(run.pace.seconds):
-            self._overtime = self._overtime or Deadline(run.pace.seconds * budget.OVERTIME_OF_A_SCRIPT.fraction)
+        if run.policy.stop_at.passed:
+            self._overtime = self._overtime or Deadline(budget.GRACE_S)  # its next batch or call may end it
             if self._overtime.passed:
                 return Ending(now, f"{OUT_OF_TIME}{at}", is_by_overseer=True)
         return None

@@ -27,8 +27,8 @@ from preflight._loop.ending import Ending
 from preflight._loop.feeds import Feed
 from preflight._loop.follower import Follower
 from preflight._loop.meetings import Arrival, Birth, Departure, Meetings
-from preflight._loop.pace import Lockstep
 from preflight._loop.places import users_frames
+from preflight._loop.replay_policy import Lockstep
 from preflight._loop.replicas import Replica, Replicas
 from preflight._loop.run import Run
 from preflight._loop.wrappers import Wrappers
@@ -88,7 +88,7 @@ class Rank(Follower):
         """Wait for the other ranks, whose meetings are in that file. There is none if they are strangers."""
         if not self.has_joined:
             self.has_joined, self.has_strangers = True, path is None
-            self._run.pace.lockstep = self._lockstep if size > 1 else None
+            self._run.policy.lockstep = self._lockstep if size > 1 else None
             self._intercept()
         if path:
             self.take_seat(rank, size, path)
@@ -100,9 +100,12 @@ class Rank(Follower):
         if meetings is None or self.size == 1 or not self._meets or self.is_alone or not run.is_own_thread():
             return
         is_first, line = self.rank == 0, users_line(sys._getframe())
-        wishes = is_first and run.pace.wants_replay(), is_first and run.pace.wants_jump() and not self._has_prefetcher
+        wishes = (
+            is_first and run.policy.wants_replay(),
+            is_first and run.policy.wants_jump() and not self._has_prefetcher,
+        )
         batch_count = run.feed.source.batch_count if run.feed else None
-        own = Arrival(self.rank, self._count, what, size, line, batch_count, *wishes, run.pace.counting.has_time)
+        own = Arrival(self.rank, self._count, what, size, line, batch_count, *wishes, run.policy.counting.has_left())
         meetings.tell(own)
         self._waits_at, arrivals = what, meetings.arrivals[self._count]
         self._wait(lambda: len(arrivals.keys() | meetings.departures.keys()) >= self.size or bool(meetings.first_cut()))

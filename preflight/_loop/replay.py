@@ -20,7 +20,7 @@ from preflight._tensors.torch_internals import run_forward_hooks
 
 _MOST_KEPT_BYTES = 2**30  # of outputs. A call that finds no room is run for real each time
 _MOST_KEPT_CALLS = 4096
-_COSTLY_S = 0.25  # a call that takes less is run once more when replay begins, for the values of a trained model
+_COSTLY = 0.25  # a call that costs less is run once more when replay begins, for the values of a trained model
 _MOST_ITEMS = 256  # of a list among the arguments, that are looked at
 _TINY = 1e-6  # a made-up gradient: not zero, by which a script may divide
 
@@ -37,6 +37,7 @@ class Recording:
     numbers: Hashable = None  # among its arguments and attributes, when it was last computed
     passes: int = 0  # over any loader, and steps, that had begun then
     steps: int = 0
+    cost: float = 0.0
 
 
 class Replayer:
@@ -56,7 +57,7 @@ class Replayer:
 
     def forget(self, all_of_them: bool = False) -> None:
         """Drop what is cheap to compute again."""
-        self._recordings = {key: r for key, r in self._recordings.items() if r.seconds > _COSTLY_S and not all_of_them}
+        self._recordings = {key: r for key, r in self._recordings.items() if r.cost > _COSTLY and not all_of_them}
         self._bytes = sum(each.output.bytes for each in self._recordings.values())
 
     def record(self, key: Hashable, compute: Callable[[], Any], unwatched: Callable[[], Any]) -> Any:

@@ -67,7 +67,7 @@ class Replicas(Follower):
         run, replica = self._run, self.replica
         self._training = self._training or (feed.source if feed.source.role == "train" else None)
         if feed.source.role == "val":
-            replica.has_cut_a_stream |= feed.source.is_stream and not run.pace.validation.has_time
+            replica.has_cut_a_stream |= feed.source.is_stream and not run.policy.validation.has_left()
         elif len(replica.batches) < _BATCHES and run.history.is_real:
             with debug.suppress(Exception), run.unwatched(), run.device.suspended():
                 self._digest = whole_digest(batch)

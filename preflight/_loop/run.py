@@ -44,10 +44,11 @@ from preflight._loop.gpu_memory import GpuMemory
 from preflight._loop.history import History, Moment
 from preflight._loop.loader_kinds import fed
 from preflight._loop.networks import Networks
-from preflight._loop.pace import Pace
+from preflight._loop.replay_policy import ReplayPolicy, RunSpec
 from preflight._loop.steering import steered
 from preflight._loop.updates import Updates
 from preflight._loop.watch import Watch
+from preflight._step import cost
 from preflight._step.diagnose import Diagnosis, diagnose
 from preflight._step.events import Kind, Recorder
 from preflight._step.failures import NotFinite, Phase, StepFailure, failure_of, frames_above, refused_loss
@@ -73,10 +74,10 @@ class _Undecided:
 
 
 class Run:
-    def __init__(self, device: Device, seconds: float, real_steps: int | None) -> None:
+    def __init__(self, device: Device, spec: RunSpec) -> None:
         self.device = device
         self.history, self.networks = History(), Networks()
-        self.pace = Pace(self.history, seconds, real_steps)
+        self.policy = ReplayPolicy(self.history, spec)
         self.crashes = Crashes(self.is_following, self._thread_has_crashed)
         self.calls, self.watch = Calls(self), Watch(self)
         self.updates = Updates(self)
@@ -107,6 +108,7 @@ class Run:
         self._undecided: list[_Undecided] = []
         self._logged: Ending | None = None  # by an error that the script has caught, if no step follows it
         self._seen_sites: set[Hashable] = set()
+        self._site_costs: dict[Hashable, float] = {}
         self._sites_of_step: set[Hashable] = set()
         self._first_epoch: int | None = None  # as the script counts them
         self._epoch_line: str | None = None
@@ -163,12 +165,12 @@ class Run:
             return
         if (error := self.crashes.given_up_for()) and (excuse := self.excuse(error, self.progressed_at)):
             self.stop(f"it ends early, because {excuse}")
-        self._look_at_what_was_caught(not self.pace.has_started)
+        self._look_at_what_was_caught(not self.policy.has_started)
         with patched([(self, "is_paused", True)]):
             unseen = self.crashes.wait_for_threads()
         if unseen is not None:
             self._thread_has_crashed(unseen)
-        if self.updates.has_optimizer or self.history.backwards or not self.pace.has_started:
+        if self.updates.has_optimizer or self.history.backwards or not self.policy.has_started:
             self.ending = self.ending or self._logged
 
     def _look_at_what_was_caught(self, has_never_begun: bool = False) -> None:
@@ -263,13 +265,13 @@ class Run:
 
     def _beat(self) -> None:
         self._look_at_what_was_caught()
-        if not self.pace.has_started:
+        if not self.policy.has_started:
             self.publish(False)
         self.beats, self.progressed_at = self.beats + 1, time.monotonic()
-        self.pace.start()
+        self.policy.start()
         if self.ending is not None:  # a bare `except` has swallowed the first Stop
             raise Stop
-        if self.pace.is_time_to_stop():
+        if self.policy.stop_at.passed:
             self.stop(OUT_OF_TIME)
 
     # Batches.
@@ -336,13 +338,11 @@ class Run:
         if feed.source.role is None:
             counts = self.history.calls, self.history.backwards
             self._undecided.append(_Undecided(weakref.ref(feed), *counts, not self.is_own_thread()))
-        if not self.pace.is_replaying and self.is_own_thread():
+        if not self.policy.is_replaying and self.is_own_thread():
             self.publish(False)
         self._tell(lambda follower: follower.pass_begins(feed))
 
     def _end_pass(self, feed: Feed) -> None:
-        if feed.is_counted and not feed.has_ended:
-            self.pace.epoch_ends()
         feed.has_ended = True
         if self.feed is feed and feed.source.role is not None:
             self.feed = self.batch = None
@@ -380,21 +380,35 @@ class Run:
             history.made_up_from = history.steps
         self._tell(lambda follower: follower.call_begins(call))
         self._watch_if_new(call)
+        trace = self.watch.trace
+        cost_before = trace.cost if trace else 0.0
         try:
             with self.events.happening(Kind.FORWARD, call.module):
                 output = make()
         except Exception as error:
             self.crashes.note(error)
             raise
+        if not call.is_replayed:
+            self._count_cost(call, trace.cost - cost_before if trace else None)
         self._tell(lambda follower: follower.call_ends(call, output))
         if call.is_evaluation:
             output = self._evaluated(call, output)
         return output
 
+    def _count_cost(self, call: Call, watched: float | None) -> None:
+        """Add a computed call to the run's cost. One that was not watched costs what the last of its site did."""
+        history, has_graph = self.history, torch.is_grad_enabled()
+        if watched is not None:
+            self._site_costs[call.site] = watched
+        call.cost = cost.CALL + self._site_costs.get(call.site, 0.0) * (cost.WITH_BACKWARD if has_graph else 1)
+        history.cost += call.cost
+        if not call.is_evaluation and (has_graph or history.backwards):
+            history.training_cost += call.cost
+
     def _consider_replay(self) -> None:
-        if not self.pace.is_replaying and self.pace.is_time_to_replay():
+        if not self.policy.is_replaying and self.policy.should_replay():
             self.publish(True)
-            self.pace.begin_replay()
+            self.policy.begin_replay()
             self.calls.begin_replay()
 
     def _watch_if_new(self, call: Call) -> None:
@@ -403,7 +417,7 @@ class Run:
                 self._end_watch()
         if self.watch.trace is None:
             is_new = call.site not in self._seen_sites and len(self._seen_sites) < _MOST_WATCHED_SITES
-            is_new = is_new or (call.is_new and self.pace.is_replaying)
+            is_new = is_new or (call.is_new and self.policy.is_replaying)
             if self.watches_everything or (self.watches_what_is_new and is_new and not call.is_replayed):
                 self.watch.begin(self.batch if self.feed else [*call.args, *call.kwargs.values()])
         if self.watch.trace is not None:
@@ -459,14 +473,13 @@ class Run:
         if history.epochs and self._lines.get(feed) != self._epoch_line and not self._has_epoch_ended():
             return
         if not history.epochs:
-            self.pace.epoch_batches, history.stated_epochs = feed.source.batch_count, stated_epochs()
+            history.epoch_batches, history.stated_epochs = feed.source.batch_count, stated_epochs()
             self._first_epoch = own_epoch()
         elif history.epochs == 1:
             history.epoch_steps = history.steps
         feed.is_counted, self._epoch_line, self._epoch_feed = True, self._lines.get(feed), weakref.ref(feed)
         self._epoch_began_at = history.steps
         history.epochs += 1
-        self.pace.epoch_begins()
 
     def _has_epoch_ended(self) -> bool:
         feed = self._epoch_feed()
@@ -474,14 +487,14 @@ class Run:
 
     def stepped(self) -> None:
         if self.history.steps == 1:
-            self.history.stated_steps = self.pace.max_steps or stated_steps()
-            self.history.stated_limit = stated_limit()
+            limits = filter(None, (stated_limit(), self.policy.spec.max_steps))
+            self.history.stated_steps, self.history.stated_limit = stated_steps(), min(limits, default=None)
         self._logged = None
         self.calls.end_step()
         if self.updates.has_optimizer:  # otherwise this is inside backward, where no mode can be left
             self._end_watch()
         self._tell(lambda follower: follower.step_ends())
-        if self.history.steps >= (self.pace.max_steps or math.inf):
+        if self.history.steps >= (self.policy.spec.max_steps or math.inf):
             self.ending = self.ending or Ending(self.history.now(), is_at_max_steps=True)
             raise Stop
         self._consider_replay()

@@ -56,7 +56,7 @@ class Trials(Follower):
         run.followers, run.take, run.watches_what_is_new = [self], self._take, False
         if run.memory:
             run.followers.insert(0, run.memory)
-        run.pace.lift()
+        run.policy.lift()
         run.publish = lambda _: None
 
     def call_begins(self, call: Call) -> None:

@@ -21,6 +21,7 @@ from preflight._loop.calls import Calls
 from preflight._loop.history import History, Rates, Save
 from preflight._loop.networks import Networks
 from preflight._loop.places import is_in_a_plain_loop, place_of, users_frames
+from preflight._step.cost import cost_of_update
 from preflight._step.events import Event, Kind, Observer
 from preflight._step.failures import NotFinite
 from preflight._step.observers import FiniteCheck
@@ -168,7 +169,10 @@ class Updates(Observer):
 
     def _after_backward(self) -> None:
         host = self._host
-        self._history.backwards += 1
+        history = self._history
+        history.backwards += 1
+        if history.is_real:
+            history.batch_cost = history.training_cost / history.backwards
         if host.calls.is_step_real:
             with host.unwatched():
                 having = {name: each for name, each in host.networks.parameters.items() if each.grad is not None}
@@ -193,6 +197,8 @@ class Updates(Observer):
         is_real = host.calls.is_step_real or history.is_real
         if history.is_real:
             self._time_step()
+            update_cost = cost_of_update(parameters)
+            history.cost, history.training_cost = history.cost + update_cost, history.training_cost + update_cost
             try:
                 # Weights are what counts: a script may well notice a bad loss or gradient, and leave its step out.
                 self._require_finite([each for each in parameters if each.grad is not None], parameters)

@@ -219,9 +219,9 @@ def _serve(
         context = _open_context(WorkerContext(loader_parts, heartbeat, role.worker is not None, loader), role)
     with contextlib.suppress(EOFError, OSError, KeyboardInterrupt):  # the parent has finished with this reader
         while True:
-            task, args, allowance = connection.recv()
+            task, args, clock = connection.recv()
             try:
-                with budget.allowing(allowance):
+                with budget.running(clock):
                     result = task(context, *args) if isinstance(context, WorkerContext) else context
                 answer = pickle.dumps(("done", result), protocol=5)
                 del result

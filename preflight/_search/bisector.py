@@ -43,6 +43,7 @@ _RANDOM_BATCHES = 4  # that must fail before single samples are tried; each of t
 _RANDOM_SINGLES, _MOST_SINGLES = 10, 16  # the rest are those with the lowest values, which break the fewest bounds
 _MOST_SUSPECTS = 8  # a prediction whose first samples all pass is wrong
 _COMPANIES = 3  # beside the one in which a sample first failed: an innocent one rarely fails in so many by chance
+_CORE_COST, _MOST_CORE_TRIALS = 15, 32  # of edge cases that are tried whatever the time; the rest are depth
 _MOST_DRAWS = 4  # of each kind of company; where bad samples are common, few draws pass
 
 
@@ -81,13 +82,14 @@ class Bisector:
         report: Callable[[Fault], None],
         reset: Callable[[], None] = lambda: None,
     ) -> None:
-        """`reset` undoes whatever earlier trials have left behind."""
+        """Past `deadline` it looks for no further culprits. `reset` undoes what earlier trials have left behind."""
         self.batches, self.split, self.deadline = batches, batches.split, deadline
         self.trial_batch_size = self.split.plan.batch_size
         self.passing_batch: list[int] = []  # a batch that passes
         self.passing_seed = 0
         self.faults: list[Fault] = []
         self.trial_s = 0.0
+        self.sample_cost = 0.0  # of a trial, for each of its samples
         self._trial, self._report, self._reset = trial, report, reset
         self._passing: dict[int, list[list[int]]] = {}  # companies, by their size
         self._random = np.random.default_rng(self.split.settings.seed)
@@ -154,7 +156,10 @@ class Bisector:
         """Try each edge case among good samples. Returns how many there was no time for."""
         self.batches.fetch((edge_case.index for edge_case in edge_cases), deadline)
         pending = list(edge_cases)
-        while pending and (not deadline.passed or len(pending) == len(edge_cases)):
+        trial_cost = self.trial_batch_size * max(self.sample_cost, self.batches.slow_read_s)
+        core = max(1, int(_CORE_COST / max(trial_cost, _CORE_COST / _MOST_CORE_TRIALS)))
+        while pending and (core > 0 or not deadline.passed):
+            core -= 1
             alone = pending[0].rank == 0 or self.split.plan.order != "shuffled"
             count = 1 if alone else max(1, len(self.passing_batch) // 2)
             group, pending = pending[:count], pending[count:]
@@ -407,7 +412,7 @@ class Bisector:
             return False
         order = self._random.permutation(trait.indices).tolist()
         self.batches.fetch(order, self.deadline)
-        spot_checks = budget.SPOT_CHECKS.start()
+        spot_checks = budget.SHORT_PROBE.start()
         for number, index in enumerate(self.batches.at_hand(np.array(order)).tolist()):
             if (number >= _SPOT_CHECKS and spot_checks.passed) or (
                 number >= _LEAST_SPOT_CHECKS and self.deadline.passed

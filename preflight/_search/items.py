@@ -51,7 +51,7 @@ def first_difference(
     """Find where the first sample differs from the others, and they do not among themselves. Runs in a reader."""
     with debug.suppress(Exception):  # this read differs from the trial's
         samples = [samples_for(context, [index], kept, seed)[0] for index in indices]
-        return next(_differences(samples, "", "", budget.COMPARING_ITEMS.start()), None)
+        return next(_differences(samples, "", "", budget.SHORT_PROBE.start()), None)
     return None
 
 

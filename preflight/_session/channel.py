@@ -32,5 +32,5 @@ def uninterrupted(send: Callable[[Entry], None]) -> Callable[[Entry], None]:
 @contextlib.contextmanager
 def start_again(clean: ForkServer, layer: str, errand: Any) -> Iterator[Fork]:
     with clean.fork() as fork:
-        fork.send((layer, pickle.dumps(errand)))  # to unpickle it is to import torch
+        fork.send((layer, pickle.dumps(errand)))  # it is unpickled once the fork is contained
         yield fork

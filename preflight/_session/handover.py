@@ -62,7 +62,7 @@ class Handover:
         self._is_lost, run.is_told_elsewhere = ending is None, ending is None or history.steps > 0
         if run.is_told_elsewhere:
             vars(run.history).update(vars(history))  # what follows may rest on what was made up there
-            run.pace.start()
+            run.policy.start()
         self.count += 1
         run.is_paused = run.ending is not None
         with debug.suppress(OSError):

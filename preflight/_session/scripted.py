@@ -1,4 +1,4 @@
-"""Contain the child, and check a script in it. Nothing here may import torch before the containment is in place."""
+"""Contain the child, and check a script in it. The supervisor imports this, so it imports torch only when called."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from preflight._core.errors import ConfigError
 from preflight._core.event_sink import Activity, EventSink
 from preflight._core.settings import BenchOptions
 from preflight._session.channel import start_again, uninterrupted
+from preflight._session.warm import import_torch
 from preflight._sources.config.schema import Config
 from preflight._sources.script import execute
 from preflight._system.containment.contain import FIRST_LAYER, CannotContain, contain
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 def start_keeper(config: Config, scratch: str, lifeline: int | None = None) -> None:
     """Go on in the job's folder, as the child of the process that decides what may leave the check."""
+    import_torch()  # the keeper's fork then leaves its threads behind
     os.chdir(config.folder)
     keeper.start(scratch, config.settings.checks.keep, config.settings.checks.connect, lifeline)
 

@@ -64,7 +64,7 @@ def find_aliasing(split: Split, indices: list[int]) -> Aliasing | None:
 
 def read_twice(context: WorkerContext, indices: list[int], any_pair: bool) -> Aliasing | None:
     """See whether a second read gives the same. `any_pair`: any sample that overwrites another matters."""
-    deadline = budget.READING_TWICE.start()
+    deadline = budget.SHORT_PROBE.start()
     for index, other in zip(indices[::2], indices[1::2], strict=False):
         try:
             first, overwritten = _hold(context, [index, other])
@@ -92,7 +92,7 @@ def read_twice(context: WorkerContext, indices: list[int], any_pair: bool) -> Al
 
 def hold_through(context: WorkerContext, batches: list[list[int]]) -> Aliasing | None:
     """Hold each batch's first sample while the rest are read: a dataset may take turns among too few buffers."""
-    deadline = budget.HOLDING_BATCHES.start()
+    deadline = budget.SHORT_PROBE.start()
     for indices in batches:
         with debug.suppress(Exception):
             if overwritten := _hold(context, indices)[1]:
@@ -126,7 +126,7 @@ def collate_twice(context: WorkerContext, indices: list[int]) -> Aliasing | None
 
 def watch_stream(context: WorkerContext, count: int) -> Aliasing | None:
     """See whether a stream overwrites the samples that it has given. Runs in a reader."""
-    held, deadline = list[tuple[Any, Digests]](), budget.STREAM_OPENING.start()
+    held, deadline = list[tuple[Any, Digests]](), budget.SHORT_PROBE.start()
     with debug.suppress(Exception):
         for sample in stream_from(context, 0, count):
             held.append((sample, digests(sample)))
@@ -139,7 +139,7 @@ def watch_stream(context: WorkerContext, count: int) -> Aliasing | None:
 
 def _in_batches(split: Split, readers: Readers) -> Aliasing | None:
     """Find what shows only in a whole batch: too few buffers, or a collate function that changes samples."""
-    drawn = itertools.islice(Batches(split).epoch(split.settings.seed, budget.DRAWING_BATCHES.start()), _MOST_BATCHES)
+    drawn = itertools.islice(Batches(split).epoch(split.settings.seed, budget.SHORT_PROBE.start()), _MOST_BATCHES)
     batches = [list(dict.fromkeys(batch))[:_MOST_HELD] for batch in drawn if batch]
     aliasing: Aliasing | None = None
     if split.plan.batch_size > 1:
@@ -152,7 +152,7 @@ def _in_batches(split: Split, readers: Readers) -> Aliasing | None:
 
 def _hold(context: WorkerContext, indices: list[int]) -> tuple[Digests, Aliasing | None]:
     """Return the first sample's digests, and whether reading the others changes it."""
-    held, deadline = read_seeded(context, indices[0]), budget.HOLDING_A_SAMPLE.start()
+    held, deadline = read_seeded(context, indices[0]), budget.SHORT_PROBE.start()
     first = digests_of(context, held)
     for index in indices[1:]:
         context.read(index)

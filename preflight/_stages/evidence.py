@@ -315,8 +315,7 @@ class Opened(OfSteps):
     runner: StepRunner
     passing_batch: list[int]
     passing_seed: int
-    sample_s: float  # what a step takes for each sample
-    deadline: Deadline
+    sample_cost: float  # of a step, for each of its samples
 
     SPLITS = _TRAIN
 
@@ -370,8 +369,7 @@ class Called(OfSteps):
     passing_batch: list[int]
     # Takes samples, and gives each outermost module with `[args, kwargs]`, or None if their batch fails.
     calls_on: Callable[[list[int]], list[tuple[torch.nn.Module, Any]] | None]
-    sample_s: float
-    deadline: Deadline
+    sample_cost: float
 
     SPLITS = _TRAIN
     EXCUSED_BY = ("trials", "step")

@@ -30,7 +30,7 @@ def _largest_samples(batches: Batches) -> list[int]:
         usable = column.rows(~np.isin(column.indices, list(split.excluded)) & plan.reaches(column.indices))
         if usable.count and usable.shape_varies:
             longest += usable.indices[[usable.sizes().argmax(), *usable.dims.argmax(axis=0)]].tolist()
-    batches.fetch(longest, budget.FETCHING_LONGEST.start())
+    batches.fetch(longest, budget.LONG_PROBE.start())
     longest = batches.at_hand(np.array(list(dict.fromkeys(longest)), np.int64)).tolist()
     if plan.order == "drawn" and (real := plan.batch_of(longest[0] if longest else int(plan.flat[0]))):
         return [index for index in real if index not in split.excluded]

@@ -150,8 +150,7 @@ def _reason_not_to_iterate(split: Split, batch_s: float, deadline: Deadline) -> 
         return "it would only meet the errors above"
     if split.pools.is_in_process:
         return "the dataset is read in this process only"
-    if deadline.passed:
-        return str(budget.OutOfTime())
+    budget.require_time()
     if _LEAST_BATCH_TIMES * batch_s > deadline.left:
         return f"one batch takes {batch_s:.1f} s to read, which the budget does not allow"
     return None

@@ -60,8 +60,7 @@ def _check_steps(
         if _open(steps, opened, sink):
             opened.append(steps)
             taught += _check_supervision(steps, data, deadline) if steps.split.name == "train" else []
-            share = budget.TRYING_LAST_SUSPECTS if split_data is data[-1] else budget.TRYING_SUSPECTS
-            _check_suspects(steps, share.of(deadline))
+            _check_suspects(steps, budget.TRYING_SUSPECTS.of(deadline))
         elif not any(fault.samples for fault in steps.bisector.faults):
             check_without_model(split_data, deadline)
         if opened and steps is not opened[-1]:
@@ -103,9 +102,9 @@ def start_runner(job: Job, device: Device, sink: EventSink) -> StepRunner | None
 
 @budget.stage()
 def check_without_model(data: DataChecks, deadline: Deadline) -> None:
-    data.check_without_model(budget.SCREENING_WITHOUT_MODEL.of(deadline))
+    data.check_without_model(budget.TRYING_SUSPECTS.of(deadline))
     if data.split.name == "train" and not data.split.sink.standing.has_failed("train"):
-        check_tokens_by_name(data.batches, budget.READING_TARGETS.of(deadline))
+        check_tokens_by_name(data.batches, deadline)
 
 
 @budget.stage()
@@ -138,8 +137,7 @@ def _check_supervision(train: StepChecks, data: list[DataChecks], deadline: Dead
     batches, sink = {checks.split.name: checks.batches for checks in data}, train.split.sink
     try:
         with budget.stage():
-            passing, bounds = train.bisector.passing_batch, list(train.trace.bounds)
-            return check_supervision(train.runner, batches, passing, bounds, budget.READING_TARGETS.of(deadline))
+            return check_supervision(train.runner, batches, train.bisector.passing_batch, train.trace, deadline)
     except budget.OutOfTime as why:
         sink.skip("supervision", str(why))
     except Exception as error:  # the other steps are still to come
@@ -182,12 +180,8 @@ def _check_memory(runner: StepRunner, data: list[DataChecks], sink: EventSink) -
 def _check_suspects(checks: StepChecks, deadline: Deadline) -> None:
     checks.bisector.deadline = deadline
     checks.check_short_batches()
-    checks.check_suspects(budget.SCREENING_BOUNDS.of(deadline), deadline)
+    checks.check_suspects()
     if checks.split.name == "train":
         bisector = checks.bisector
-        passing, sample_s = (
-            (bisector.passing_batch, bisector.passing_seed),
-            bisector.trial_s / bisector.trial_batch_size,
-        )
-        probing = budget.PROBING_THE_MODEL.of(deadline)
-        checks.split.sink.observe(evidence.Opened(checks.split, checks.runner, *passing, sample_s, probing))
+        passing = bisector.passing_batch, bisector.passing_seed
+        checks.split.sink.observe(evidence.Opened(checks.split, checks.runner, *passing, bisector.sample_cost))

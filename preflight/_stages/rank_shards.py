@@ -84,7 +84,7 @@ def play_rank(
     with Split("train", loader, settings, EventSink(lambda _: None)) as split, contextlib.suppress(ReaderDied):
         split.pools.method = "fork"
         with split.pools.helper() as helper:
-            split.plan = call(helper, survey, budget.SURVEYING_AGAIN.start().left)
+            split.plan = call(helper, survey, budget.SHORT_PROBE.start().left)
         split.pools.loader_parts.keys = split.plan.keys
         admit_ids(split)
         return shard_of(split, rank, identity_of(split), seconds)

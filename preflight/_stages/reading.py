@@ -71,7 +71,7 @@ def plan(split: Split, deadline: Deadline) -> bool:
         split.plan = Plan(failure=lost.failure)
     if split.plan.failure and split.plan.failure.how in ("error", "write"):
         # A length that comes from a connection may not be had in a forked process.
-        split.plan = call(split.pools.in_process(), survey, budget.SURVEYING_AGAIN.start().left)
+        split.plan = call(split.pools.in_process(), survey, budget.SHORT_PROBE.start().left)
     split.pools.loader_parts.keys = split.plan.keys
     admit_ids(split)
     split.sink.cover(split.name, total=split.plan.length)

@@ -6,8 +6,6 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from preflight._core import budget
 from preflight._core.deadline import Deadline
 from preflight._core.errors import BatchUnavailable
@@ -18,6 +16,7 @@ from preflight._stages.data import DataChecks
 from preflight._stages.trials import NARROW, Trials, nonfinite_fields
 from preflight._step.advice import advise
 from preflight._step.bounds import Bound
+from preflight._step.cost import CostCounter
 from preflight._step.diagnose import Diagnosis, diagnose
 from preflight._step.failures import StepFailure
 from preflight._step.retained_graph import find_retained_graph
@@ -77,6 +76,7 @@ class StepChecks(Trials):
                 self.bisector.passing_seed,
                 watch=self.trace.watching,
             )
+        self.bisector.sample_cost = self.trace.cost / len(self.bisector.passing_batch)
         self.runner.reset()
         return True
 
@@ -85,8 +85,6 @@ class StepChecks(Trials):
         passing_batch, times = self.bisector.passing_batch, []
         with contextlib.suppress(BatchUnavailable):
             for number in range(_OPENING_STEPS):
-                if number > 1 and self.bisector.deadline.passed:
-                    break
                 batch = self._batch(passing_batch)
                 nonfinite = nonfinite_fields(batch)
                 failure, seconds = self.runner.timed(self.split.name, batch, self.bisector.passing_seed, update)
@@ -121,11 +119,7 @@ class StepChecks(Trials):
         sizes = self.data.short_batches + sorted(set(self.split.plan.sizes.tolist()))[:1]
         sizes = [size for size in sizes if size < self.split.plan.batch_size]
         for size in sorted({size for size in sizes if size < len(passing_batch)})[:4]:
-            sequence = (
-                [passing_batch, passing_batch[:size], passing_batch]
-                if not self.bisector.deadline.passed
-                else [passing_batch[:size]]
-            )
+            sequence = [passing_batch, passing_batch[:size], passing_batch]
             with contextlib.suppress(BatchUnavailable):
                 for number, indices in enumerate(sequence):
                     if failure := self.runner.run(self.split.name, self._batch(indices), seed, samples=indices):
@@ -188,26 +182,17 @@ class StepChecks(Trials):
         return self.data.batches.form(indices, self.bisector.passing_seed).batch
 
     def _choose_width(self) -> None:
-        """Narrow the trials where a whole batch is slow to read or to step. Narrow ones find the same samples."""
-        split, size = self.split, self.split.plan.batch_size
+        """Count the operations of a step on a few samples, to know whether whole batches can be tried."""
+        split, size, bisector = self.split, self.split.plan.batch_size, self.bisector
         typical = typical_samples(self.data.batches)
         if size < 4 * NARROW or split.settings.full or self.runner.device.needs_guard or len(typical) < NARROW:
             return
-        # Those that the scan has not kept come first, so that reading is timed too.
-        timed = typical[np.argsort(np.isin(typical, list(split.records.kept)), kind="stable")][:NARROW].tolist()
-        allowed_s, bisector = budget.TRIAL_STEP.of(Deadline(split.settings.checks.budget_s)).left, self.bisector
-        is_slow = True
-        with contextlib.suppress(budget.OutOfTime), budget.stage():
-            for _ in range(2):  # the first step is slow for other reasons
-                if is_slow and bisector.deadline.left > 2 * bisector.trial_s:  # time for the step that counts, too
-                    try:
-                        is_slow = not bisector.attempt(timed, 0) and bisector.trial_s * size / NARROW >= allowed_s
-                    except BatchUnavailable:
-                        is_slow = False
-        if is_slow:
-            fitting = int(allowed_s / bisector.trial_s) if bisector.trial_s else 0
-            narrow = bisector.trial_batch_size = max(1, fitting) * NARROW
-            reason = f"{split.name}: steps ran on {narrow} samples, as {size} would take too long here"
+        with contextlib.suppress(BatchUnavailable):
+            batch, counter = self._batch(typical[:NARROW].tolist()), CostCounter()
+            if not self.runner.run(split.name, batch, 0, watch=lambda _: counter):
+                self.narrow_trials(counter.cost / NARROW)
+        if (narrow := bisector.trial_batch_size) < size:
+            reason = f"{split.name}: steps ran on {narrow} samples, as {size} would take too long on a CPU"
             split.sink.skip("full batches", reason)
         self.runner.reset()
 

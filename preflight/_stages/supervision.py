@@ -25,8 +25,10 @@ from preflight._stages import evidence
 from preflight._stages.class_counts import counts_of
 from preflight._stages.collated import CollatedPass
 from preflight._step.bounds import Bound
+from preflight._step.cost import TOO_COSTLY, can_probe
 from preflight._step.operations import IndexGuard
 from preflight._step.runner import StepRunner
+from preflight._step.trace import Trace
 from preflight._supervision.added_tokens import frozen_new_rows
 from preflight._supervision.arrays import Arrays, arrays_of
 from preflight._supervision.classes import Labels, find_labels
@@ -41,6 +43,7 @@ from preflight._supervision.vocabulary import Vocabulary, find_vocabulary
 from preflight._supervision.watch import Around, Seen, Watch
 
 MOST_WATCHED = 4  # steps, in search of one with both targets and padding
+_PROBE_ROWS = 4  # a probe is half a dozen calls on two rows, which cost about as much as a step on so many
 _ENOUGH_ROWS = 32  # for a share of them to tell, where the watched ones are all that can be had
 _LEAST_FOR_A_VOCABULARY = 0.9  # a head with about as many classes as the embedding has rows predicts tokens
 
@@ -95,11 +98,13 @@ class Supervision:
             if self.labels is None and (found := find_labels(seen, batches, bounds)):
                 self.labels, self._head = found
 
-    def probe(self, around: Around) -> None:
+    def probe(self, around: Around, step_cost: float) -> None:
         """Call the model again. `around` is what must be around any such call."""
         self.is_probe_due = False
         if self.lesson is not None and is_sharded(self.lesson.lookup.call.module):
             self._sight = Sight(obstacles=["a sharded model cannot be called on one rank alone"])
+        elif self.lesson is not None and not can_probe(step_cost / len(self.lesson.rows.tokens) * _PROBE_ROWS):
+            self._sight = Sight(obstacles=[TOO_COSTLY])
         elif self.lesson is not None:
             with contextlib.suppress(budget.OutOfTime), budget.stage():  # the rule says that it was not run
                 self._sight = probe_sight(self.lesson, self._device, around)
@@ -108,15 +113,15 @@ class Supervision:
         return evidence.Taught(split, self.lesson, self._sight, self._class_labels())
 
     def count(
-        self, split: Split, data: dict[str, Batches], names: dict[torch.nn.Module, str], deadline: Deadline
+        self, split: Split, data: dict[str, Batches], names: dict[torch.nn.Module, str], depth: Deadline
     ) -> list[evidence.Evidence]:
         """Go through the data, and return the evidence. `split` is the training split, or stands for one."""
         lesson, labels = self.lesson, self._class_labels()
         found: list[evidence.Evidence] = []
         if lesson or not self.has_watched:
-            share = budget.COUNTING_TOKENS.of(deadline) if labels else deadline
-            found += filter(None, [self._count_tokens(split, data.get("train"), names, share)])
+            found += filter(None, [self._count_tokens(split, data.get("train"), names, budget.COLLATING.of(depth))])
         if labels and "train" in data:
+            deadline = budget.COLLATING.of(depth)
             train = counts_of(data["train"], labels, deadline, lambda met: len(met) == labels.count)
             val = None
             if "val" in data:
@@ -164,19 +169,19 @@ class Supervision:
 
 
 def check_supervision(
-    runner: StepRunner, data: dict[str, Batches], passing: list[int], bounds: list[Bound], deadline: Deadline
+    runner: StepRunner, data: dict[str, Batches], passing: list[int], trace: Trace, depth: Deadline
 ) -> list[evidence.Evidence]:
-    """Watch some steps, on batches as wide as one that passes, and return the evidence."""
+    """Watch some steps, on batches as wide as the one that passed under `trace`, and return the evidence."""
     if not passing or not runner.step.trains_on("train") or not runner.step.has_loss:
         return []
-    supervision, batches, watching = Supervision(runner.device), data["train"], budget.WATCHING_STEPS.of(deadline)
+    supervision, batches = Supervision(runner.device), data["train"]
     split, watch = batches.split, Watch(runner.device.suspended)
     roots = {"steps": runner.job.steps, "loss": runner.job.loss, **_roots_of(split)}
     # The passing batch has samples of the usual length, and so perhaps no padding.
-    ordinary = (batch[: len(passing)] for batch in batches.epoch(split.settings.seed, watching))
+    ordinary = (batch[: len(passing)] for batch in batches.epoch(split.settings.seed, budget.current().end))
     tried = [*itertools.islice(ordinary, 0 if split.is_stream else MOST_WATCHED - 1), passing]
     for seed, indices in enumerate(indices for indices in tried if len(indices) == len(passing)):
-        if supervision.has_learnt_all or (supervision.has_watched and watching.passed):
+        if supervision.has_learnt_all:
             break
         with contextlib.suppress(BatchUnavailable):
             batch = batches.form(indices, seed).batch
@@ -185,12 +190,9 @@ def check_supervision(
             failure = runner.run("train", batch, seed, watch=lambda _: _watching(watch, runner))
             seen = watch.take()
             if not failure:  # the sweep meets that batch again
-                supervision.learn(seen, [arrays], len(indices), roots, bounds)
-    # The counts go first: they are cheap, and the probes of a large model may take all the time that is left.
-    counted = supervision.count(
-        split, data, runner.names, Deadline(max(deadline.left, budget.COUNTING_ROWS.start().left))
-    )
-    supervision.probe(runner.step.guarded)
+                supervision.learn(seen, [arrays], len(indices), roots, list(trace.bounds))
+    counted = supervision.count(split, data, runner.names, depth)
+    supervision.probe(runner.step.guarded, trace.cost)
     runner.reset()
     return [supervision.taught(split), *counted] if supervision.has_watched else counted
 

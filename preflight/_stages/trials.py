@@ -25,6 +25,7 @@ from preflight._step.failures import StepFailure
 from preflight._tensors.fields import map_leaves, tensors
 
 NARROW = 4  # samples of the least batch that is tried in place of a slow one
+_TRIAL_COST = 2.0  # a step that would cost more is tried on a narrower batch
 _REDRAWS = 8  # of a batch that holds NaN, to see whether chance put it there
 
 
@@ -62,8 +63,16 @@ class Trials(abc.ABC):
     def _bounds(self) -> Iterable[Bound]:
         """Return those that a step puts on the batch's fields."""
 
-    def check_suspects(self, screening: Deadline, stepping: Deadline) -> None:
-        self._check_bounds(screening)
+    def narrow_trials(self, sample_cost: float) -> None:
+        """Narrow the batches where a whole one is costly to step or slow to read. Narrow ones find the same samples."""
+        self.bisector.sample_cost, size = sample_cost, self.split.plan.batch_size
+        each, allowed = max(sample_cost, self.data.batches.slow_read_s), _TRIAL_COST * budget.current().scale
+        if size >= 4 * NARROW and each * size > allowed:
+            self.bisector.trial_batch_size = max(1, int(allowed / each) // NARROW) * NARROW
+
+    def check_suspects(self) -> None:
+        stepping = self.bisector.deadline
+        self._check_bounds(budget.TRYING_SUSPECTS.of(stepping))
         if self.bisector.passing_batch and (left := self.bisector.test_edge_cases(edge_cases(self.split), stepping)):
             self.split.sink.skip("witnesses", f"{self.split.name}: no time for {left:,} unusual samples")
 
@@ -141,7 +150,7 @@ class Trials(abc.ABC):
     def _name_samples(self, fault: Fault, found: Diagnosis, bound: Bound | None, batch: Any) -> None:
         """No batch passes, so there are no good samples to compare with. The cause may still say which are bad."""
         if found.cause == "range" and bound:
-            samples = self.data.screen([bound], budget.SCREENING_BOUNDS.of(self.bisector.deadline)).get(bound)
+            samples = self.data.screen([bound], budget.TRYING_SUSPECTS.of(self.bisector.deadline)).get(bound)
             if samples and self._others_pass(samples, fault.seed):
                 fault.samples, fault.trait = samples, _outside(bound, samples)
         elif found.nonfinite_fields and not self._run(_without_nan(batch), fault.seed):

@@ -23,6 +23,7 @@ from preflight._core.failure import Frame, is_users, users_line
 from preflight._device.device import Device
 from preflight._step.backward import nodes_from
 from preflight._step.bounds import Bound
+from preflight._step.cost import cost_of
 from preflight._step.losses import LossDoubt, doubt_about
 from preflight._step.operations import Limit, enforce, limits_of, require_valid_values
 from preflight._step.provenance import Provenance
@@ -97,6 +98,7 @@ class Trace:
     saved_by: dict[Place, set[int]] = field(default_factory=dict)  # the storages that each call may have saved
     changed_at: dict[int, Place] = field(default_factory=dict)  # where each was last changed in place
     called: set[torch.nn.Module] = field(default_factory=set)
+    cost: float = 0.0  # of the operations so far
     modes: list[Any] = field(default_factory=list)  # that are entered while it watches
 
     @contextlib.contextmanager
@@ -228,6 +230,7 @@ class _Operations(TorchDispatchMode):
             raise
         with suspended():
             trace.used.update(storage_of(t) for t in tensors_in(args) if t.is_leaf and t.requires_grad)
+            trace.cost += cost_of(operation, args, result)
             trace.provenance.follow(name, args, kwargs, result)
             if before < _Badness.NAN and (after := _worst(result)) > before:
                 place = trace.in_backward or trace.place(name)

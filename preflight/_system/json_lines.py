@@ -22,7 +22,7 @@ def broken_json_line(failure: Failure) -> str | None:
 
 
 def _first_broken(path: str) -> int | None:
-    deadline = budget.FINDING_A_LINE.start()
+    deadline = budget.LONG_PROBE.start()
     with open(path, "rb") as file:
         for number, line in enumerate(file, 1):
             if deadline.passed:

@@ -1,9 +1,9 @@
 import time
 
 import pytest
+from preflight._loop.pace import Pace
 
 from preflight._loop.history import History
-from preflight._loop.pace import Pace
 
 
 @pytest.mark.parametrize("length", [{"stated_steps": 1000}, {"stated_epochs": 10, "epoch_steps": 100}])

@@ -103,7 +103,7 @@ class PileLog(Follower):
                 self._growing[on_gpu] = (pile := self._pile(False, on_gpu, each, steps)), steps
                 if pile.bytes > pile.limit:
                     self._run.stop(_OUT_OF_MEMORY)
-                if not self._run.pace.is_replaying and pile.bytes > _SAFE_SHARE * host.available_memory():
+                if not self._run.policy.is_replaying and pile.bytes > _SAFE_SHARE * host.available_memory():
                     self._run.stop(_TOO_MUCH_HERE)  # it would have doubled by the next count
 
     def _pile(self, is_of_validation: bool, on_gpu: bool, each: float, count: int) -> Pile:

@@ -30,6 +30,7 @@ from preflight._device.device import Device
 from preflight._rules.rule import NotApplicable, Rule, Skip
 from preflight._search.edge_cases import typical_samples
 from preflight._stages import evidence
+from preflight._step.cost import TOO_COSTLY, can_probe
 from preflight._step.runner import StepRunner
 from preflight._step.wiring import WiredStep
 from preflight._system.patch import Patch, patched
@@ -120,8 +121,8 @@ def _in_a_script(called: evidence.Called) -> Finding | None:
 
 
 def _mixes(opened: evidence.Opened | evidence.Called, subject: _Subject) -> Finding | None:
-    if opened.sample_s * _COST_IN_SAMPLES > opened.deadline.left:
-        raise Skip("there was no time left")
+    if not can_probe(opened.sample_cost * _COST_IN_SAMPLES):
+        raise Skip(TOO_COSTLY)
     if any(isinstance(module, BatchNorm) and module.running_mean is None for module in subject.names):
         raise Skip("a BatchNorm without running statistics mixes the batch in every mode")
     chosen = opened.passing_batch

@@ -37,6 +37,7 @@ _MACHINE: dict[str, Parser] = {
 }
 CHECKS: dict[str, Parser] = {
     "budget_s": positive,
+    "deadline_s": positive,
     "hang_s": positive,
     "workers": whole(0, 1024),
     "backward": flag,

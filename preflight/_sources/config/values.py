@@ -25,7 +25,7 @@ _MEANT_AT_TOP = {
         name: f"loader.{name}"
         for name in ("batch_size", "num_workers", "shuffle", "collate_fn", "drop_last", "sampler")
     },
-    **{name: f"checks.{name}" for name in ("budget_s", "hang_s", "fail_on", "ignore", "simulate")},
+    **{name: f"checks.{name}" for name in ("budget_s", "deadline_s", "hang_s", "fail_on", "ignore", "simulate")},
     **{name: f"machine.{name}" for name in ("gpu_memory_gib", "ram_gib", "shm_gib", "world_size")},
 }
 

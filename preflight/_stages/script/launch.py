@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
-import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader
 
+from preflight._core import budget
+from preflight._core.deadline import Deadline
 from preflight._core.event_sink import EventSink
 from preflight._core.settings import Script, Settings
 from preflight._device.device import Device
 from preflight._device.meta import Oversized, refusing_large_models
 from preflight._loop.ending import Ending
 from preflight._loop.overseer import overseeing
+from preflight._loop.replay_policy import RunSpec
 from preflight._loop.run import Run
 from preflight._stages.device import choose_scripts_device
 from preflight._system.containment.contain import Containment
@@ -45,18 +48,27 @@ class Launch:
     around: Callable[[Run, Sequence[str]], AbstractContextManager[None]] = lambda *_: contextlib.nullcontext()
     device: Device | None = None  # if it is active already
     first_process: int | None = None  # of the script, if this is another
+    build_s: float = 0.0  # from the script's start to its first call
 
-    def new_run(
-        self, sink: EventSink | None = None, seconds: float | None = None, real_steps: int | None = None
-    ) -> Run:
-        """Make a run with the check's own budget and real steps, unless others are given."""
+    def spec(self, **changes: Any) -> RunSpec:
+        """Return the spec of the check's own run, with these changes."""
         checks = self.settings.checks
+        own = RunSpec(*budget.seconds_of(self.settings), checks.real_steps, None, checks.max_steps)
+        return dataclasses.replace(own, **changes)
+
+    def new_run(self, spec: RunSpec, sink: EventSink | None = None) -> Run:
         device = choose_scripts_device(self.settings, sink or EventSink(lambda _: None))
-        seconds = seconds or (math.inf if self.settings.full else checks.budget_s)
-        run = Run(self.device or device, seconds, real_steps or checks.real_steps)
-        run.excuse, run.machine = self.containment.blame, self.settings.machine
-        run.publish, run.pace.max_steps = self.containment.publish, checks.max_steps
+        run = Run(self.device or device, spec)
+        run.excuse, run.machine, run.publish = self.containment.blame, self.settings.machine, self.containment.publish
         return run
+
+    def answer_of(self, layer: str, errand: Errand, spec: RunSpec) -> Any:
+        """Do an errand in a further run of that spec, and return what it sends. Raises ForkLost."""
+        assert self.again is not None
+        with self.again(layer, errand) as fork:
+            answer = fork.receive(Deadline(budget.SCRIPT_BUILD_S + self.build_s + spec.deadline_s))
+        budget.current().end.extend(self.build_s)  # like the first run's, its building is not counted
+        return answer
 
     def carry_out(self, run: Run, more_args: Sequence[str] = ()) -> Ending:
         seed_globals(self.settings.seed)  # so that a second run meets what the first did

@@ -84,7 +84,7 @@ class Loaders(Follower):
                 met.snapshot = forked
 
     def batch_is_given(self, feed: Feed, batch: Any) -> None:
-        if not self._run.pace.is_replaying and (met := self._by_source.get(feed.source)):
+        if not self._run.policy.is_replaying and (met := self._by_source.get(feed.source)):
             size = feed.loader.batch_size or 1
             indices = feed.indices if isinstance(feed.indices, list | tuple) else [feed.indices]
             positions = range((feed.served - 1) * size, feed.served * size)

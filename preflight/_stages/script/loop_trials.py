@@ -28,8 +28,9 @@ from preflight._search.edge_cases import typical_samples
 from preflight._stages import evidence
 from preflight._stages.script.launch import Launch
 from preflight._stages.script.loaders import Counter, Met
-from preflight._stages.trials import NARROW, Trials
+from preflight._stages.trials import Trials
 from preflight._step.bounds import Bound
+from preflight._step.cost import can_probe
 from preflight._step.diagnose import Diagnosis
 from preflight._step.failures import StepFailure
 from preflight._system.fork_server import Fork, ForkLost
@@ -56,10 +57,8 @@ class LoopTrials(Trials):
     def open(self) -> bool:
         """Find a batch that passes, and learn its bounds. Returns whether further trials can tell anything."""
         bisector, size = self.bisector, self.split.plan.batch_size
-        allowed_s = budget.TRIAL_STEP.of(Deadline(self.split.settings.checks.budget_s)).left
-        if (step_s := self._main.history.compute_s or 0) > allowed_s and size >= 4 * NARROW:
-            bisector.trial_batch_size = max(NARROW, int(size * allowed_s / step_s) // NARROW * NARROW)
-        if not bisector.find_passing_batch() and bisector.trial_batch_size < size and not bisector.deadline.passed:
+        self.narrow_trials(0.0 if self._main.device.needs_guard else self._main.history.batch_cost / size)
+        if not bisector.find_passing_batch() and bisector.trial_batch_size < size:
             bisector.trial_batch_size = size
             bisector.find_passing_batch()
         if bisector.passing_batch:
@@ -83,9 +82,9 @@ class LoopTrials(Trials):
         return None if result.ending else calls
 
     def footprint_of(self, form: Callable[[], CollateResult]) -> Footprint | None:
-        """Return what the loop holds on the simulated GPU for a batch, or None if that cannot be tried in time."""
+        """Return what the loop holds on the simulated GPU for a batch, or None if that cannot be tried."""
         uses = 2 if self.split.name == "train" else 1  # a loop's variables keep some of a step until the next is made
-        if not self.bisector.passing_batch or budget.current().end.left < uses * (self._main.history.compute_s or 0):
+        if not self.bisector.passing_batch or not can_probe(uses * self._main.history.batch_cost):
             return None
         with contextlib.suppress(BatchUnavailable):
             result = self._try(form().batch, self.bisector.passing_seed, uses=uses)
@@ -235,7 +234,7 @@ class _RunToLoader(Follower):
     number: int
 
     def __call__(self, launch: Launch, connection: Connection) -> None:
-        self._run, self._connection, self._counter = launch.new_run(real_steps=1), connection, Counter()
+        self._run, self._connection, self._counter = launch.new_run(launch.spec(real_steps=1)), connection, Counter()
         self._run.followers.append(self)
         launch.carry_out(self._run)
 

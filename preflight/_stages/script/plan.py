@@ -62,10 +62,6 @@ def _planned_steps(run: Run, ending: Ending) -> int | None:
     if ending.is_finished:
         return None if history.cut_streams else history.steps
     planned = history.planned_steps
-    if history.stated_epochs and not history.epoch_steps and run.pace.epoch_batches:  # it is in its first epoch
-        batches_per_step = max(1, history.backwards // max(1, history.steps))
-        planned = history.stated_epochs * -(-run.pace.epoch_batches // batches_per_step)
-    planned = min(filter(None, (planned, history.stated_limit, run.pace.max_steps)), default=None)
     return planned if planned and planned >= history.steps else None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import sys
@@ -13,14 +14,13 @@ from typing import Any, NoReturn
 import torch
 
 from preflight._core import budget
-from preflight._core.deadline import Deadline
 from preflight._loop.accounts import Account, Checkpoint
 from preflight._loop.ending import Ending
 from preflight._loop.follower import Follower
 from preflight._loop.forecast import complete_rates, has_true_rates
-from preflight._loop.pace import LEAST_REAL_STEPS
 from preflight._loop.places import current_line
 from preflight._loop.rank import replicas_in
+from preflight._loop.replay_policy import LEAST_REAL_STEPS, RunSpec
 from preflight._loop.run import Run
 from preflight._loop.training_state import TrainingState
 from preflight._stages.script.launch import Launch
@@ -30,38 +30,35 @@ from preflight._system.patch import Patch
 _LAYER = "preempted"
 _MOST_TURNS = 12  # steps in which each optimizer has had its turn: a WGAN's generator has one in six
 _GOOD_SCORE = 0.9  # of a replayed evaluation, which must beat the best in the checkpoint or the script stops early
+_RESUMED_SHARE = 0.4  # of the budget, and on top of it, for the resumed run's whole epochs
 _MOST_NESTED = 3  # of mappings and lists around an optimizer's state in a checkpoint
 
 
-def run_to_the_cut(launch: Launch, step: int, awaited: list[str], seconds: float, is_real: bool) -> Account:
+def run_to_the_cut(launch: Launch, step: int, awaited: list[str], is_real: bool) -> Account:
     """Cut a run off at its first checkpoint from that step on at which the awaited paths exist. Raises ForkLost."""
-    return _account_of(launch, _CutRun(seconds, sys.maxsize if is_real else LEAST_REAL_STEPS, (), step, awaited))
+    real_steps = sys.maxsize if is_real else LEAST_REAL_STEPS
+    spec = launch.spec(deadline_s=budget.current().end.left, real_steps=real_steps)
+    account: Account = launch.answer_of(_LAYER, _CutRun(spec, (), step, awaited), spec)
+    return account
 
 
-def run_resumed(
-    launch: Launch, more_args: tuple[str, ...], real_steps: int, most_steps: int | None, seconds: float
-) -> Account:
+def run_resumed(launch: Launch, more_args: tuple[str, ...], real_steps: int, most_steps: int | None) -> Account:
     """Start the script on what the cut run has left, and replay it to its end. Raises ForkLost."""
-    return _account_of(launch, _ResumedRun(seconds, max(real_steps, LEAST_REAL_STEPS), more_args, most_steps))
-
-
-def _account_of(launch: Launch, errand: _Rehearsal) -> Account:
-    assert launch.again is not None
-    with launch.again(_LAYER, errand) as fork:
-        account: Account = fork.receive(Deadline(budget.SCRIPT_BUILD_S + 2 * errand.seconds))
-        return account
+    spec = launch.spec(deadline_s=budget.current().end.left, real_steps=max(real_steps, LEAST_REAL_STEPS))
+    spec = dataclasses.replace(spec, budget_s=spec.budget_s * _RESUMED_SHARE)
+    account: Account = launch.answer_of(_LAYER, _ResumedRun(spec, more_args, most_steps), spec)
+    return account
 
 
 @dataclass(eq=False)
 class _Rehearsal(Follower):
     kinds = frozenset({Kind.BACKWARD, Kind.OPTIMIZER_STEP, Kind.SAVE, Kind.LOAD})
 
-    seconds: float
-    real_steps: int
+    spec: RunSpec
     more_args: tuple[str, ...]
 
     def __call__(self, launch: Launch, connection: Connection) -> None:
-        self._run = run = launch.new_run(seconds=self.seconds, real_steps=self.real_steps)
+        self._run = run = launch.new_run(self.spec)
         self._account, self._connection, self._containment = Account(), connection, launch.containment
         run.watches_what_is_new = False
         run.followers.append(self)
@@ -124,7 +121,6 @@ class _CutRun(_Rehearsal):
     awaited: list[str]
 
     def _prepare(self, run: Run) -> None:
-        run.pace.heads_for_the_end = False
         self._open: Checkpoint | None = None  # whose state is still being taken
         self._computed_everything = False
 

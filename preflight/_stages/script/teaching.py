@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from preflight._core import budget, debug
-from preflight._core.deadline import Deadline
+from preflight._core import debug
 from preflight._loop.calls import Call
 from preflight._loop.feeds import Feed, Source
 from preflight._loop.follower import Follower
@@ -64,7 +63,7 @@ class Teaching(Follower):
                 self._probe()
         if self._is_over:
             return
-        if self._run.pace.is_replaying or self._run.history.backwards >= _MOST_BACKWARDS:
+        if self._run.policy.is_replaying or self._run.history.backwards >= _MOST_BACKWARDS:
             self._end()
         elif torch.is_grad_enabled() and not call.is_evaluation:
             self._calls[call.site] += 1
@@ -98,8 +97,7 @@ class Teaching(Follower):
                 self._probe()
 
     def _probe(self) -> None:
-        with budget.stage(budget.PROBING_A_SCRIPT.of(Deadline(self._run.pace.seconds))):
-            self.supervision.probe(_alone)
+        self.supervision.probe(_alone, self._run.history.batch_cost)
 
     def _batches(self) -> list[Arrays]:
         """Return those that the step may have taken, the latest first."""

@@ -56,7 +56,7 @@ class Weights(Follower):
         return watched
 
     def _is_real(self) -> bool:
-        return self._run.history.is_real and not self._run.pace.is_replaying and self in self._run.followers
+        return self._run.history.is_real and not self._run.policy.is_replaying and self in self._run.followers
 
     def _is_due(self, count: int) -> bool:
         """Measure the first three steps, and then ever fewer."""

@@ -1,0 +1,45 @@
+"""The verdict, as a pure function of a check's record."""
+
+from __future__ import annotations
+
+from preflight._core.budget import OUT_OF_TIME
+from preflight._core.finding import SEVERITIES
+from preflight._core.record import CheckRecord, Core, StopReason
+from preflight._core.report import Verdict
+from preflight._core.settings import Checks
+
+OWN_FAILURE = "preflight itself failed"
+
+
+def verdict(record: CheckRecord, checks: Checks) -> tuple[Verdict, str | None]:
+    """Return the verdict and, if that is inconclusive, why."""
+    failing = failing_severities(checks)
+    if any(each.severity in failing and not checks.ignores(each) for each in record.findings):
+        return "no-go", None
+    doubt = _doubt(record, checks)
+    return "inconclusive" if doubt else "go", doubt
+
+
+def failing_severities(checks: Checks) -> tuple[str, ...]:
+    return SEVERITIES[: SEVERITIES.index(checks.fail_on) + 1]
+
+
+def _doubt(record: CheckRecord, checks: Checks) -> str | None:
+    run = record.run
+    if record.own_failure or record.cut_short:
+        return record.cut_short or OWN_FAILURE
+    if record.is_bench:
+        return None
+    if run and run.stop in (StopReason.DEADLINE, StopReason.STOPPED):
+        return "the script was stopped before its " + ("end" if run.steps else "first step")
+    if not record.training_samples_read and not (run and run.steps):
+        return "no training sample was read" + (", and the script made no step" if run else "")
+    if run and not run.stop.is_end:
+        return "the script did not reach its end"
+    if undone := [part for part in Core if part in record.planned - record.done]:
+        return f"{OUT_OF_TIME} before the end of {undone[0].value}: raise checks.deadline_s"
+    if checks.strict and not record.has_read_all:
+        return "not every sample was read, and checks.strict is set"
+    if checks.strict and not record.has_stepped_all:
+        return "not every sample went through the model, and checks.strict is set"
+    return None

@@ -1,0 +1,70 @@
+"""What arithmetic costs, from counts alone, so that a plan is the same on every machine.
+
+One unit is about a second on two cores of a laptop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from preflight._core import budget
+from preflight._tensors.fields import tensors_in
+from preflight._tensors.torch_internals import TorchDispatchMode, operation_name
+
+_OPERATION = 1e-5  # to dispatch one, with the Python around it
+_ELEMENT = 3e-10  # to read or write one
+_MULTIPLY_ADD = 2e-11
+_UPDATE_OPERATIONS = 10  # that Adam makes on each parameter
+CALL = 3e-4  # of a network, with its batch and the rest of a plain loop
+WITH_BACKWARD = 3  # times a forward pass
+_MOST_PROBE = 20  # that one probe of a model may cost, at the default budget
+TOO_COSTLY = "the model is too large to probe on a CPU, unless checks.budget_s is raised"
+
+_PRODUCTS = {"mm": 0, "bmm": 0, "matmul": 0, "linear": 0, "addmm": 1, "baddbmm": 1}  # the first factor's position
+_CONVOLUTIONS = ("convolution", "conv1d", "conv2d", "conv3d")
+
+
+def cost_of(operation: Any, args: tuple[Any, ...], result: Any) -> float:
+    if operation.is_view:
+        return _OPERATION
+    inputs, outputs = ([each for each in tensors_in(values) if not each.is_nested] for values in (args, result))
+    name = operation_name(operation)
+    touched = outputs if "embedding" in name or "index" in name else inputs + outputs
+    multiply_adds = _multiply_adds(name, inputs, outputs[0]) if len(inputs) > 1 and outputs else 0
+    return _OPERATION + _ELEMENT * sum(each.numel() for each in touched) + _MULTIPLY_ADD * multiply_adds
+
+
+def cost_of_update(parameters: Iterable[torch.Tensor]) -> float:
+    return _UPDATE_OPERATIONS * sum(_OPERATION + _ELEMENT * p.numel() for p in parameters if p.grad is not None)
+
+
+def can_probe(cost: float) -> bool:
+    return cost <= _MOST_PROBE * budget.current().scale
+
+
+def _multiply_adds(name: str, inputs: list[torch.Tensor], output: torch.Tensor) -> float:
+    if name in _PRODUCTS:
+        return output.numel() * inputs[_PRODUCTS[name]].shape[-1]
+    if name in _CONVOLUTIONS:
+        return output.numel() * inputs[1].shape[1:].numel()
+    if name == "convolution_backward":
+        return 2 * inputs[0].numel() * inputs[2].shape[1:].numel()
+    if "scaled_dot_product" in name:
+        return 2 * inputs[0].numel() * inputs[1].shape[-2]
+    if name == "mkldnn_rnn_layer":
+        return inputs[0].shape[:-1].numel() * (inputs[1].numel() + inputs[2].numel())
+    return 0
+
+
+class CostCounter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cost = 0.0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        self.cost += cost_of(operation, args, result)
+        return result
