@@ -12,10 +12,10 @@ from pathlib import Path
 from preflight._cli import target
 from preflight._core import debug
 from preflight._core.errors import ConfigError
-from preflight._core.report import Report
 from preflight._core.settings import BenchOptions
 from preflight._core.words import printable
-from preflight._formats.files import require_writable, write_whole
+from preflight._report.files import require_writable, write_whole
+from preflight._report.report import Report
 from preflight._system import local_ranks
 
 _EXIT_CODES = {"go": 0, "no-go": 1, "inconclusive": 4}
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser, *formats: str) -> None:
 
 
 def carry_out(options: argparse.Namespace, full: bool = False, bench: BenchOptions | None = None) -> int:
-    from preflight._formats.progress import showing_progress
+    from preflight._report.progress import showing_progress
     from preflight._session.child import RunRequest
     from preflight._session.supervise import supervise
 
@@ -76,7 +76,7 @@ def _write_all(files: dict[str, Path], report: Report, config: str) -> None:
 
 def _print(report: Report, config: str) -> None:
     """Show the report on stdout. The exit code is the verdict's, even where nobody reads it, as after `| head -1`."""
-    from preflight._formats import terminal
+    from preflight._report import terminal
 
     try:
         terminal.show(report, config=config)
@@ -99,7 +99,7 @@ def _files(options: argparse.Namespace) -> dict[str, Path]:
 
 
 def _rendered(report: Report, name: str, config: str) -> str:
-    from preflight._formats import html, junit
+    from preflight._report import html, junit
 
     if name == "json":
         return json.dumps(report.to_dict(), indent=1, allow_nan=False) + "\n"

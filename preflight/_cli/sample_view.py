@@ -32,12 +32,12 @@ from preflight._device.device import Device
 from preflight._engine.judge import Judge
 from preflight._engine.report_builder import ReportBuilder
 from preflight._engine.script_loader import with_loader
-from preflight._formats import terminal
-from preflight._formats.files import write_whole
 from preflight._loop.run import Run
 from preflight._readers.context import DESCRIBING, OURS, WorkerContext
 from preflight._readers.pool import Timeouts, call
 from preflight._readers.reader import ReaderDied
+from preflight._report import terminal
+from preflight._report.files import write_whole
 from preflight._sources.config.build import Builder, enter_folder
 from preflight._sources.config.schema import Config
 from preflight._stages import reading

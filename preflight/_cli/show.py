@@ -9,7 +9,7 @@ from pathlib import Path
 from preflight._cli import target
 from preflight._core import debug
 from preflight._core.errors import ConfigError
-from preflight._formats.files import require_writable
+from preflight._report.files import require_writable
 from preflight._system.opencv import OpenCvMissing, opencv
 
 _PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".webp")

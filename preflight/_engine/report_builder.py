@@ -12,10 +12,10 @@ from preflight._core.event_sink import Activity, Entry, ShowProgress
 from preflight._core.finding import SEVERITIES, Finding
 from preflight._core.outcome import Outcome, RuleStatus
 from preflight._core.record import CheckRecord, Core, RunRecord
-from preflight._core.report import Notes, Report
 from preflight._core.settings import Checks
 from preflight._engine.verdict import OWN_FAILURE, failing_severities, verdict
-from preflight._formats.hook_words import for_hook
+from preflight._report.hook_words import for_hook
+from preflight._report.report import Notes, Report
 from preflight._rules import catalogue
 
 _LAST_LINES = 6

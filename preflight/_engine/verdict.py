@@ -5,8 +5,8 @@ from __future__ import annotations
 from preflight._core.budget import OUT_OF_TIME
 from preflight._core.finding import SEVERITIES
 from preflight._core.record import CheckRecord, Core, StopReason
-from preflight._core.report import Verdict
 from preflight._core.settings import Checks
+from preflight._report.report import Verdict
 
 OWN_FAILURE = "preflight itself failed"
 

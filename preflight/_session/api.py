@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from preflight._core.errors import ConfigError
-from preflight._core.report import Report
 from preflight._core.settings import BenchOptions
+from preflight._report.report import Report
 from preflight._session.switch import is_turned_off, turned_off_report
 from preflight._system.python_random import random_kept
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable
 
-from preflight._core.errors import ConfigError, PreflightError
-from preflight._core.report import Report
+from preflight._core.errors import ConfigError
 from preflight._core.settings import Checks
 from preflight._engine.report_builder import ReportBuilder
+from preflight._report.report import PreflightError, Report
 from preflight._session.in_process import warn_of_own_failure
 from preflight._session.switch import is_turned_off, turned_off_report
 from preflight._system.python_random import random_kept

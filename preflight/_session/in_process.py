@@ -11,16 +11,16 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from preflight._core.errors import ConfigError, PreflightError
+from preflight._core.errors import ConfigError
 from preflight._core.event_sink import EventSink
-from preflight._core.report import Report
 from preflight._engine.judge import Judge
 from preflight._engine.pipeline import run_stages
 from preflight._engine.report_builder import ReportBuilder
-from preflight._formats import terminal
-from preflight._formats.progress import showing_progress
 from preflight._ranks.group import joined, world_size
 from preflight._ranks.solo import is_sharded
+from preflight._report import terminal
+from preflight._report.progress import showing_progress
+from preflight._report.report import PreflightError, Report
 from preflight._rules.system.environment import TRACE_FIX
 from preflight._session.agreement import on_all_ranks
 from preflight._session.shield import Shield

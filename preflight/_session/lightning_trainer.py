@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from preflight._core.event_sink import EventSink
-from preflight._core.report import Report
+from preflight._report.report import Report
 from preflight._session.in_process import check_in_process
 from preflight._sources.live.lightning_trainer import changeable_parts, job_of_trainer
 

@@ -21,8 +21,8 @@ from preflight._core import budget, debug
 from preflight._core.errors import ConfigError
 from preflight._core.event_sink import ShowProgress
 from preflight._core.failure import Failure, How
-from preflight._core.report import Report
 from preflight._engine.report_builder import ReportBuilder
+from preflight._report.report import Report
 from preflight._session.child import RunRequest
 from preflight._system.containment import holds
 from preflight._system.containment.scratch import scratch_space

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import os
 
-from preflight._core.report import Report
 from preflight._core.settings import Checks
 from preflight._engine.report_builder import ReportBuilder
+from preflight._report.report import Report
 
 
 def is_turned_off() -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from preflight._core.report import Report
+from preflight._report.report import Report
 from preflight._session.in_process import check_in_process
 from preflight._sources.live.transformers_trainer import changeable_parts, job_of_trainer
 

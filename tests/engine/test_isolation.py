@@ -9,7 +9,7 @@ from torch import nn
 
 import preflight
 from preflight._engine import pipeline
-from preflight._formats import junit
+from preflight._report import junit
 from preflight._rules import catalogue
 from preflight._stages import evidence
 

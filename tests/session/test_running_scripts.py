@@ -11,7 +11,7 @@ import pytest
 from scripts import STEPS, check_script, healthy, loop
 from support import assert_clean, cli, write
 
-from preflight._formats import html
+from preflight._report import html
 
 pytestmark = pytest.mark.heavy
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import preflight
-from preflight._formats.hook_words import for_hook
+from preflight._report.hook_words import for_hook
 
 
 def wrapped(index):

@@ -68,14 +68,32 @@ class Report:
         return copy.deepcopy(head | {"findings": [finding.to_dict() for finding in self.findings]} | self._sections)
 
     def __str__(self) -> str:
-        from preflight._formats.terminal import as_text
+        from preflight._report.terminal import as_text
 
         return as_text(self)
 
     def _repr_html_(self) -> str:
-        from preflight._formats.html import framed
+        from preflight._report.html import framed
 
         return framed(self)
 
     def __repr__(self) -> str:
         return f"<preflight.Report {self.verdict}, findings={[f.code for f in self.findings]}>"
+
+
+class PreflightError(RuntimeError):
+    """The verdict is no-go or, under `strict`, inconclusive. `report` says why."""
+
+    def __init__(self, report: Report) -> None:
+        # The report is the only argument, so that the error survives being pickled between processes.
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        doubt = self.report._notes.doubt
+        lines = [f"preflight: inconclusive: {doubt}" if doubt else "preflight: no-go"]
+        for finding in self.report.findings:
+            if finding.severity != "info":
+                where = f" Samples: {', '.join(map(str, finding.samples[:10]))}." if finding.samples else ""
+                lines.append(f"{finding.severity} {finding.code}: {finding.message}{where}")
+        return "\n".join(lines)

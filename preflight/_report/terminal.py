@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.text import Text
 
 from preflight._core.words import printable
-from preflight._formats import summary
-from preflight._formats.hook_words import worded_for
+from preflight._report import summary
+from preflight._report.hook_words import worded_for
 
 if TYPE_CHECKING:
-    from preflight._core.report import Report
+    from preflight._report.report import Report
 
 _COLOURS = {
     "error": "red",

@@ -12,13 +12,13 @@ import jinja2
 
 from preflight._core.finding import Finding
 from preflight._core.words import printable, size
-from preflight._formats import summary
-from preflight._formats.rate_plot import rate_plot
+from preflight._report import summary
+from preflight._report.rate_plot import rate_plot
 from preflight._system.opencv import OpenCvMissing
 from preflight._tensors.pictures import encoded
 
 if TYPE_CHECKING:
-    from preflight._core.report import Report
+    from preflight._report.report import Report
 
 Bar = tuple[str, float, str]  # its name, its value, and the value in words
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from preflight._core.finding import SEVERITIES, Finding, place_in_part
 from preflight._core.words import counted, duration, listed, size
-from preflight._formats import plan
-from preflight._formats.hook_words import worded_for
+from preflight._report import plan
+from preflight._report.hook_words import worded_for
 
 if TYPE_CHECKING:
-    from preflight._core.report import Report
+    from preflight._report.report import Report
 
 _LEAST_DRAWS = 30  # from fewer, the rule of three says next to nothing
 _PARTS = ("read", "collate", "ipc", "pin", "transfer", "step")

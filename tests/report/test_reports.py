@@ -8,8 +8,8 @@ import pytest
 import torch
 from support import Samples, check_data, loader
 
-from preflight._formats import html as page
-from preflight._formats import junit
+from preflight._report import html as page
+from preflight._report import junit
 from preflight._rules.catalogue import FILES as RULES
 
 MARKUP = (

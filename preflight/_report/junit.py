@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 
 from preflight._core.finding import Finding
 from preflight._core.outcome import Outcome
-from preflight._core.report import Report
 from preflight._core.words import printable
-from preflight._formats import summary
+from preflight._report import summary
+from preflight._report.report import Report
 
 
 def document(report: Report, config: str) -> str:

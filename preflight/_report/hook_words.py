@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from preflight._core.settings import Checks
 
 if TYPE_CHECKING:
-    from preflight._core.report import Report
+    from preflight._report.report import Report
 
 _CHECK = "|".join(field.name for field in dataclasses.fields(Checks))
 _WORDS = (
