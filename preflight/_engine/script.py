@@ -15,7 +15,7 @@ from preflight._core.deadline import Deadline
 from preflight._core.event_sink import Activity, EventSink
 from preflight._core.record import Core, RunRecord
 from preflight._data.split import Split
-from preflight._engine.judge import Judge, core, isolated
+from preflight._engine.judge import Judge, all_rules, core, isolated
 from preflight._engine.pipeline import check_data
 from preflight._engine.script_failure import report_failure
 from preflight._engine.script_learning import Learning
@@ -25,16 +25,6 @@ from preflight._loop.ending import Ending
 from preflight._loop.follower import Follower
 from preflight._loop.forecast import complete_rates
 from preflight._loop.hollow_saves import HollowSaves
-from preflight._loop.logs.descriptors import DescriptorLog
-from preflight._loop.logs.gradients import GradientLog
-from preflight._loop.logs.graphs import GraphLog
-from preflight._loop.logs.loads import LoadLog
-from preflight._loop.logs.lookups import LookupLog
-from preflight._loop.logs.modes import ModeLog
-from preflight._loop.logs.orders import OrderLog
-from preflight._loop.logs.piles import PileLog
-from preflight._loop.logs.repeats import RepeatLog
-from preflight._loop.logs.states import StateLog
 from preflight._stages import evidence, reading
 from preflight._stages.data import DataChecks
 from preflight._stages.loader import check_loader, compare_with_step
@@ -44,6 +34,7 @@ from preflight._stages.profile import record_profile
 from preflight._stages.script.held_back import unless_held_back
 from preflight._stages.script.launch import Launch
 from preflight._stages.script.loaders import Loaders, Met
+from preflight._stages.script.lookups import LookupLog
 from preflight._stages.script.loop_trials import LoopTrials
 from preflight._stages.script.memory import estimate_memory
 from preflight._stages.script.plan import plan_of
@@ -51,7 +42,6 @@ from preflight._stages.sweep import sweep
 from preflight._step.job import Job
 from preflight._tensors.process_state import process_restored
 
-_LOGS = (GradientLog, ModeLog, OrderLog, RepeatLog, GraphLog, DescriptorLog, StateLog, LoadLog, LookupLog)
 _BAD_DATA = "its data has the errors above"
 # What the first process knows better than the rank that has reported.
 _OF_ALL = ("finished", "stopped", "writes", "written_files", "written_bytes", "held_uploads", "kept_files")
@@ -72,8 +62,8 @@ class ScriptCheck(Follower):
         self._job = Job(launch.settings, borrowed=True, is_script=True, is_placed=True)
         self._loaders = Loaders(self._run, sink, self._scan)
         self._stack = contextlib.ExitStack()
-        self._run.followers += [self, self._loaders, PileLog(self._run, launch.settings.machine)]
-        self._run.followers += [log(self._run) for log in _LOGS]
+        self._run.followers += [self, self._loaders, LookupLog(self._run)]
+        self._run.followers += [watcher(self._run) for rule in all_rules() for watcher in rule.watchers]
         self._learning = Learning(self._run, sink)
         if launch.containment.method != "allow":  # or a real file might get holes
             self._run.followers.append(HollowSaves(self._run))

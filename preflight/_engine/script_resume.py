@@ -15,10 +15,10 @@ from preflight._engine.script_failure import is_met_only_in_real_steps
 from preflight._loop.accounts import Account
 from preflight._loop.ending import Ending
 from preflight._loop.history import History
-from preflight._loop.logs.lookups import LookupLog
 from preflight._loop.run import Run
 from preflight._stages import evidence
 from preflight._stages.script.launch import Launch
+from preflight._stages.script.lookups import LookupLog
 from preflight._stages.script.preemption import run_resumed, run_to_the_cut
 from preflight._system.fork_server import ForkLost
 

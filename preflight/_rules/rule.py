@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 from preflight._core.failure import Failure
 from preflight._core.finding import Finding
+from preflight._loop.follower import Follower
+from preflight._loop.run import Run
 from preflight._rules.catalogue import parse_page
 from preflight._stages.evidence import Evidence
 
@@ -36,10 +38,16 @@ class Rule:
         self.code = module.rpartition(".")[2].replace("_", "-")
         self.remedy = parse_page(self.code, sys.modules[module].__doc__).remedy
         self.needs = needs if isinstance(needs, tuple) else (needs,)
+        self.watchers: list[Callable[[Run], Follower]] = []
         self.checks: _Functions = defaultdict(list)
         self.explainers: _Functions = defaultdict(list)
         self.last_resorts: _Functions = defaultdict(list)
         self.refiners: _Functions = defaultdict(list)
+
+    def watch(self, watcher: _Function) -> _Function:
+        """Register a class of which a script's run gets an instance, to take down what the checks will read."""
+        self.watchers.append(watcher)
+        return watcher
 
     def check(self, kind: type[Evidence]) -> Callable[[_Function], _Function]:
         """Register a function that looks at such evidence, and returns or yields its findings."""
