@@ -32,7 +32,7 @@ def stand_ins(simulation: SimulationState, memory_bytes: int, count: int) -> Ite
         return False
 
     def standing_in(owner: Any, name: str, pretend: Callable[..., Any], users_only: bool = False) -> Patch:
-        real = getattr(owner, name)
+        real: Any = getattr(owner, name, None)  # the rule that needs a missing one says so
 
         # An import may keep this past the simulation's end.
         @functools.wraps(real, updated=())

@@ -21,6 +21,7 @@ from preflight._engine import naming
 from preflight._rules import catalogue
 from preflight._rules.rule import NotApplicable, Rule, Skip
 from preflight._stages.evidence import Evidence, JobBuilt, OfSplit
+from preflight._tensors.patch_targets import BY_RULE, why_unpatched
 
 
 @functools.cache
@@ -34,6 +35,7 @@ class Judge:
         self._sink, self._checks = sink, checks
         self._statuses: dict[tuple[str, str | None], RuleStatus] = {}
         self._rules = all_rules()
+        self._unpatched = {code: why for code, each in BY_RULE.items() if (why := why_unpatched(each))}
         sink.observe = self._judge
 
     def _judge(self, evidence: Evidence) -> None:
@@ -44,6 +46,8 @@ class Judge:
         for rule in self._rules:
             if not self._is_ruled_out(rule, split):
                 with self._running(rule, split):
+                    if rule.code in self._unpatched and kind in (*rule.needs, *rule.checks):
+                        raise Skip(self._unpatched[rule.code])
                     self._check(rule, evidence)
                     if kind in rule.needs:
                         self._settle(rule, split, RuleStatus(Outcome.PASSED))

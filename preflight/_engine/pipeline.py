@@ -21,6 +21,7 @@ from preflight._stages.pictures import record_pictures
 from preflight._stages.profile import record_profile
 from preflight._stages.ranks import compare_ranks
 from preflight._step.job import Job
+from preflight._tensors.patch_targets import ESSENTIAL, why_unpatched
 
 # Runs the work that steps the model, in a way that protects the caller's objects.
 Shield = Callable[[list[Split], Callable[[], None]], None]
@@ -38,6 +39,9 @@ def run_stages(job: Job, device: Device, sink: EventSink, shield: Shield = unshi
 
 def _run_stages(job: Job, device: Device, sink: EventSink, shield: Shield, whole: Deadline) -> None:
     sink.plan(Core.DATA, Core.STEPS)
+    if job.model is not None and (why := why_unpatched(ESSENTIAL)):
+        sink.stop(why)
+        job, shield = job.without_model(why), unshielded
     sink.observe(evidence.JobBuilt(job, device))
     if job.model is None and job.settings.output_dir is not None:
         sink.skip("checkpoint", job.why_no_step)

@@ -40,6 +40,7 @@ from preflight._stages.script.memory import estimate_memory
 from preflight._stages.script.plan import plan_of
 from preflight._stages.sweep import sweep
 from preflight._step.job import Job
+from preflight._tensors.patch_targets import ESSENTIAL, why_unpatched
 from preflight._tensors.process_state import process_restored
 
 _BAD_DATA = "its data has the errors above"
@@ -76,6 +77,9 @@ class ScriptCheck(Follower):
         sink.observe(evidence.JobBuilt(self._job, run.device))
         if not run.device.usable:
             sink.skip("script", "the device that was asked for cannot be used")
+            return
+        if why := why_unpatched(ESSENTIAL):
+            sink.stop(why)
             return
         limit_s = max(_SUPERVISORS_PATIENCE * self._settings.checks.hang_s, budget.IMPORT_WAIT_S)
         with self._stack:

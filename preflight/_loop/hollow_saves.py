@@ -26,6 +26,8 @@ class HollowSaves(Follower):
         self._is_on, self.whole_bytes = False, 0
 
     def patches(self) -> list[Patch]:
+        if not hasattr(*ARCHIVE_SAVING):
+            return []
         real = getattr(*ARCHIVE_SAVING)
 
         @functools.wraps(real)

@@ -197,7 +197,7 @@ class Recorder:
             Kind.SEED: [(torch, "manual_seed"), (torch.random, "manual_seed")],
             Kind.SAVE: SAVING_ENTRIES,
         }
-        return entries.get(kind, [])
+        return [entry for entry in entries.get(kind, []) if hasattr(*entry)]
 
     def _as_event(self, kind: Kind, owner: Any, name: str) -> Patch:
         real = getattr(owner, name)

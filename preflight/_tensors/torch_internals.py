@@ -19,6 +19,7 @@ from torch.utils.data._utils import worker
 
 from preflight._system.patch import Patch, patched
 from preflight._tensors.fields import tensors_in
+from preflight._tensors.patch_targets import BY_RULE, why_unpatched
 
 __all__ = ["BatchNorm", "DataDependentOutputException", "FakeTensorMode", "LossModule"]
 
@@ -183,6 +184,8 @@ def cublas_cleaners() -> list[tuple[Any, str]]:
 def foreach_by_default() -> list[Patch]:
     """Make torch's optimizers update all their weights at once wherever they would on CUDA, fake weights too."""
     module = sys.modules[torch.optim.Optimizer.__module__]
+    if why_unpatched(BY_RULE["device-memory"]):
+        return []
     devices = [*module._get_foreach_kernels_supported_devices(), "cpu", "meta"]
     return [
         (module, "_get_foreach_kernels_supported_devices", lambda: devices),
@@ -389,7 +392,7 @@ def named_arguments(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 # Where every module is called, behind `__call__` and the compiler; and where a DataLoader makes its iterator.
 MODULE_CALL = torch.nn.Module, "_call_impl"
 LOADER_ITERATOR = torch.utils.data.DataLoader, "_get_iterator"
-_get_iterator = torch.utils.data.DataLoader._get_iterator
+_get_iterator = getattr(*LOADER_ITERATOR, None)
 
 
 def index_sampler_of(loader: torch.utils.data.DataLoader) -> Any:
