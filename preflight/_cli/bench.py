@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--min-samples-per-s", metavar="N", type=rate, help="exit 1 if the loader is slower")
 
 
-def carry_out(options: argparse.Namespace) -> int:
-    return outputs.carry_out(options, bench=BenchOptions(options.tune, options.min_samples_per_s))
+def run(options: argparse.Namespace) -> int:
+    return outputs.run(options, bench=BenchOptions(options.tune, options.min_samples_per_s))
 
 
 def rate(text: str) -> float:

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def carry_out(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> int:
     from preflight._sources.config.discover import discover
     from preflight._sources.config.starter import for_file, for_images
 

@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         summary = (module.__doc__ or "").partition(": ")[2].rstrip(".")
         command = commands.add_parser(module.__name__.rpartition(".")[2], help=summary, description=summary)
         module.add_arguments(command)
-        command.set_defaults(carry_out=module.carry_out)
+        command.set_defaults(run=module.run)
     words, script_args = list(sys.argv[1:] if arguments is None else arguments), list[str]()
     if words and words[0] in ("run", "bench"):
         words[1:], script_args = target.divided(commands.choices[words[0]], words[1:])
@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if getattr(options, "debug", False):
         debug.print_from_now_on()
     try:
-        sys.exit(options.carry_out(options))
+        sys.exit(options.run(options))
     except ConfigError as error:
         print(f"preflight: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)

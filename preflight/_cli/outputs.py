@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser, *formats: str) -> None:
     debug.add_flag(parser)
 
 
-def carry_out(options: argparse.Namespace, full: bool = False, bench: BenchOptions | None = None) -> int:
+def run(options: argparse.Namespace, full: bool = False, bench: BenchOptions | None = None) -> int:
     from preflight._report.progress import showing_progress
     from preflight._session.child import RunRequest
     from preflight._session.supervise import supervise

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("code", metavar="CODE", nargs="?", help="a rule's code, such as sample-shape")
 
 
-def carry_out(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> int:
     if options.code is None:
         print("\n".join(f"{code:21}{page_of(code).summary}" for code in FILES))
     elif (code := options.code.strip().lower()) in FILES:

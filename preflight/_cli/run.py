@@ -13,5 +13,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--resume-args", metavar='"ARGS"', help="what makes the script resume, to rehearse that")
 
 
-def carry_out(options: argparse.Namespace) -> int:
-    return outputs.carry_out(options, full=options.full)
+def run(options: argparse.Namespace) -> int:
+    return outputs.run(options, full=options.full)

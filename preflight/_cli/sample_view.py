@@ -42,9 +42,9 @@ from preflight._sources.config.build import Builder, enter_folder
 from preflight._sources.config.schema import Config
 from preflight._stages import reading
 from preflight._stages.script.launch import Launch
-from preflight._stages.script.teaching import Teaching
-from preflight._supervision.lesson import Lesson
+from preflight._stages.script.target_tracer import TargetTracer
 from preflight._system.patch import patched
+from preflight._targets.token_targets import TokenTargets
 from preflight._tensors.fields import as_array, leaves
 from preflight._tensors.pictures import as_picture, encoded
 from preflight._tensors.seeds import seed_globals
@@ -74,8 +74,10 @@ def show_scripts_sample(launch: Launch, name: str, index: int, image: Path | Non
             quiet.close()
             split = Split(name, loader, launch.settings, sink)
             reading.plan(split, budget.PLANNING.of(Deadline()))
-            lesson = next(each for each in run.followers if isinstance(each, Teaching)).supervision.lesson
-            results.append(_show(split, index, image, worker, lesson))
+            token_targets = next(
+                each for each in run.callbacks if isinstance(each, TargetTracer)
+            ).supervision.token_targets
+            results.append(_show(split, index, image, worker, token_targets))
             sys.stdout.flush()
             quiet.enter_context(_silenced())
 
@@ -84,7 +86,9 @@ def show_scripts_sample(launch: Launch, name: str, index: int, image: Path | Non
     return results[0]
 
 
-def _show(split: Split, index: int, image: Path | None, worker: int | None, lesson: Lesson | None = None) -> bool:
+def _show(
+    split: Split, index: int, image: Path | None, worker: int | None, token_targets: TokenTargets | None = None
+) -> bool:
     name = split.name
     if worker is not None and not 0 <= worker < split.workers:
         raise ConfigError(f"--worker {worker}: the loader has {counted(split.workers, 'worker')}, numbered from 0")
@@ -123,7 +127,7 @@ def _show(split: Split, index: int, image: Path | None, worker: int | None, less
         rows[-1] += [" ".join(other), "<- differs" if own[0] != other[0] else ""] if typical else []
     _table(["field", "this sample", *([f"a typical one ({number:,})", ""] if typical else [])], rows)
     with debug.suppress(Exception):  # a collate function may refuse a batch of one
-        for line in token_lines(split, sample, lesson):
+        for line in token_lines(split, sample, token_targets):
             _say(line)
     if image:
         _save(sample, image)

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     debug.add_flag(parser)
 
 
-def carry_out(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> int:
     image = options.image and options.image.expanduser().absolute()
     if image:
         require_writable(image, "--image")

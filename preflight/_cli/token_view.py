@@ -5,20 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 from preflight._data.split import Split
-from preflight._stages.script.teaching import scripts_variables
-from preflight._supervision.arrays import arrays_of
-from preflight._supervision.layout import likely_layout, usual_layout
-from preflight._supervision.lesson import Lesson
-from preflight._supervision.preview import preview
-from preflight._supervision.vocabulary import find_vocabulary
+from preflight._stages.script.target_tracer import scripts_variables
+from preflight._targets.arrays import arrays_of
+from preflight._targets.layout import likely_layout, usual_layout
+from preflight._targets.preview import preview
+from preflight._targets.token_targets import TokenTargets
+from preflight._targets.vocabulary import find_vocabulary
 
 
-def token_lines(split: Split, sample: Any, lesson: Lesson | None) -> list[str]:
-    """Return nothing for a sample without tokens. A script's step has given the `lesson`; a config's is not run."""
+def token_lines(split: Split, sample: Any, token_targets: TokenTargets | None) -> list[str]:
+    """Return nothing for a sample without tokens. Only a script's step is run, and gives `token_targets`."""
     parts = split.pools.loader_parts
     arrays = arrays_of(parts.collate_fn([sample] if parts.batched else sample))
-    if lesson and lesson.layout and lesson.layout.tokens.field in arrays:
-        layout, vocabulary, offset = lesson.layout, lesson.vocabulary, lesson.offset or 0
+    if token_targets and token_targets.layout and token_targets.layout.tokens.field in arrays:
+        layout, vocabulary, offset = token_targets.layout, token_targets.vocabulary, token_targets.offset or 0
     else:
         roots = {"collate_fn": parts.collate_fn, "dataset": parts.dataset} | scripts_variables()
         vocabulary = find_vocabulary(roots, None, 0)

@@ -92,7 +92,7 @@ class Scan:
     def read_s(self) -> float:
         return self.split.records.read_s
 
-    def carry_out(self) -> None:
+    def read_all(self) -> None:
         self._empty_records()
         with self._reading() as options:
             if self.split.is_stream:

@@ -20,11 +20,11 @@ from preflight._engine.pipeline import check_data
 from preflight._engine.script_failure import report_failure
 from preflight._engine.script_learning import Learning
 from preflight._engine.script_resume import rehearse_preemption
+from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call
-from preflight._loop.ending import Ending
-from preflight._loop.follower import Follower
 from preflight._loop.forecast import complete_rates
 from preflight._loop.hollow_saves import HollowSaves
+from preflight._loop.run_result import RunResult
 from preflight._stages import evidence, reading
 from preflight._stages.data import DataChecks
 from preflight._stages.loader import check_loader, compare_with_step
@@ -33,7 +33,7 @@ from preflight._stages.pictures import record_pictures
 from preflight._stages.profile import record_profile
 from preflight._stages.script.held_back import unless_held_back
 from preflight._stages.script.launch import Launch
-from preflight._stages.script.loaders import Loaders, Met
+from preflight._stages.script.loaders import Loaders, SeenLoader
 from preflight._stages.script.lookups import LookupLog
 from preflight._stages.script.loop_trials import LoopTrials
 from preflight._stages.script.memory import estimate_memory
@@ -51,7 +51,7 @@ _TRIALS_SHARE = 0.2  # of the budget, for the depth of the trials, however long 
 _SUPERVISORS_PATIENCE = 4  # times hang_s. It acts only where compiled code keeps every thread of this process waiting
 
 
-class ScriptCheck(Follower):
+class ScriptCheck(LoopCallback):
     def __init__(self, launch: Launch, sink: EventSink, abandon: Callable[[], None]) -> None:
         """`abandon` ends this process, from any thread."""
         self._launch, self._sink, self._abandon, self._settings = launch, sink, abandon, launch.settings
@@ -63,13 +63,13 @@ class ScriptCheck(Follower):
         self._job = Job(launch.settings, borrowed=True, is_script=True, is_placed=True)
         self._loaders = Loaders(self._run, sink, self._scan)
         self._stack = contextlib.ExitStack()
-        self._run.followers += [self, self._loaders, LookupLog(self._run)]
-        self._run.followers += [watcher(self._run) for rule in all_rules() for watcher in rule.watchers]
+        self._run.callbacks += [self, self._loaders, LookupLog(self._run)]
+        self._run.callbacks += [watcher(self._run) for rule in all_rules() for watcher in rule.watchers]
         self._learning = Learning(self._run, sink)
         if launch.containment.method != "allow":  # or a real file might get holes
-            self._run.followers.append(HollowSaves(self._run))
+            self._run.callbacks.append(HollowSaves(self._run))
 
-    def carry_out(self) -> None:
+    def run(self) -> None:
         run, sink = self._run, self._sink
         sink.plan(Core.TRIALS, Core.RESUMING)
         sink.ran(RunRecord())
@@ -85,11 +85,11 @@ class ScriptCheck(Follower):
         with self._stack:
             self._stack.callback(self._loaders.close)
             with sink.doing(Activity("script-error", "running the script", limit_s, may_work_on=True)):
-                ending = self._launch.carry_out(run)
+                result = self._launch.run(run)
             run.policy.start()
             depth = Deadline(max(run.policy.clock.depth.left, run.policy.spec.budget_s * _TRIALS_SHARE))
             with budget.running(dataclasses.replace(run.policy.clock, depth=depth)):
-                self._after_the_run(ending)
+                self._after_the_run(result)
 
     def call_begins(self, call: Call) -> None:
         history = self._run.history
@@ -98,29 +98,31 @@ class ScriptCheck(Follower):
             self._sink.record("timings", build_s=round(self._build_s, 3))
         self._sink.progress("replaying steps" if self._run.policy.is_replaying else "real steps", history.steps, None)
 
-    def run_ends(self, ending: Ending) -> None:
+    def run_ends(self, result: RunResult) -> None:
         containment = self._launch.containment
-        if is_whole := ending.is_finished and not ending.is_at_max_steps:
+        if is_whole := result.is_finished and not result.is_at_max_steps:
             complete_rates(self._run.updates.schedules, self._run.history)
         containment.publish(is_last=True, is_broken_off=not is_whole)
-        if ending.own_failure:
-            self._sink.failed(ending.own_failure, is_fatal=False)
-        plan = plan_of(self._run, ending, containment)
-        self._sink.record("script", **({key: plan[key] for key in _OF_ALL} if self._run.is_told_elsewhere else plan))
-        self._record(ending)
+        if result.own_failure:
+            self._sink.failed(result.own_failure, is_fatal=False)
+        plan = plan_of(self._run, result, containment)
+        self._sink.record(
+            "script", **({key: plan[key] for key in _OF_ALL} if self._run.is_reported_by_rank_0 else plan)
+        )
+        self._record(result)
         if threading.current_thread() is not threading.main_thread():
-            self._judge_the_run(ending, [])
+            self._judge_the_run(result, [])
             self._abandon()
 
-    def _record(self, ending: Ending) -> None:
-        self._sink.ran(RunRecord(ending.stop, self._run.history.steps))
+    def _record(self, result: RunResult) -> None:
+        self._sink.ran(RunRecord(result.stop, self._run.history.steps))
 
-    def _scan(self, met: Met) -> None:
+    def _scan(self, seen: SeenLoader) -> None:
         """Check a loader's data, in the middle of the script or after it."""
         run, sink = self._run, self._sink
-        if run.is_told_elsewhere:
+        if run.is_reported_by_rank_0:
             return
-        is_running = run.ending is None
+        is_running = run.result is None
         clock = run.policy.clock if is_running else budget.current()
         with (
             run.paused(),
@@ -129,13 +131,13 @@ class ScriptCheck(Follower):
             isolated("scan", sink),
             unless_held_back(self._launch.containment, sink),
         ):
-            self._check_data(met, clock.depth)
-        if is_running and met.name and sink.standing.has_failed(met.name):
+            self._check_data(seen, clock.depth)
+        if is_running and seen.name and sink.standing.has_failed(seen.name):
             run.stop(_BAD_DATA)
 
-    def _check_data(self, met: Met, whole: Deadline) -> None:
-        sink, device, name = self._sink, self._run.device, met.name or ""
-        if isinstance(loader := self._launch.readable(met.loader), str):
+    def _check_data(self, seen: SeenLoader, whole: Deadline) -> None:
+        sink, device, name = self._sink, self._run.device, seen.name or ""
+        if isinstance(loader := self._launch.readable(seen.loader), str):
             sink.skip("scan", f"{name}: {loader}")
             return
         # Samples get digests only where there are two splits, and a second may yet come.
@@ -154,72 +156,72 @@ class ScriptCheck(Follower):
         with isolated("profile", sink):
             record_profile(scan, sink)
         if split.records.described:
-            met.data = DataChecks(split, whole)
-            check_data(job, met.data, budget.COLLATING.of(whole), sink)
+            seen.data = DataChecks(split, whole)
+            check_data(job, seen.data, budget.COLLATING.of(whole), sink)
             with isolated("loader", sink):
-                met.iteration = check_loader(scan, device, budget.TIMING_A_LOADER.of(whole))
+                seen.iteration = check_loader(scan, device, budget.TIMING_A_LOADER.of(whole))
         split.give_back()
 
-    def _after_the_run(self, ending: Ending) -> None:
+    def _after_the_run(self, result: RunResult) -> None:
         run, sink = self._run, self._sink
-        if run.is_told_elsewhere:  # its rank 0 has done the rest
-            self._judge_the_run(ending, [])
+        if run.is_reported_by_rank_0:  # its rank 0 has done the rest
+            self._judge_the_run(result, [])
             return
         with core(Core.TRIALS, sink):
-            ending = self._judge_the_run(ending, self._try_the_loaders(ending))
+            result = self._judge_the_run(result, self._try_the_loaders(result))
         if not run.history.is_real and not sink.standing.has_any_failed:
             left_out = "divergence, or a crash that needs true values, was not looked for"
             sink.skip("real steps", f"{left_out} after step {run.history.made_up_from:,}; checks.real_steps sets that")
         with isolated("checkpoint", sink), core(Core.RESUMING, sink):
-            rehearse_preemption(self._launch, run, ending, sink, self._report_further_run)
+            rehearse_preemption(self._launch, run, result, sink, self._report_further_run)
 
-    def _try_the_loaders(self, ending: Ending) -> list[LoopTrials]:
+    def _try_the_loaders(self, result: RunResult) -> list[LoopTrials]:
         run, sink = self._run, self._sink
         self._loaders.name_the_rest()
-        scanned = [met for met in self._loaders.met if met.data]
-        splits = {met.name: met.data.split for met in scanned if met.data}
-        if not self._loaders.met:
+        scanned = [seen for seen in self._loaders.seen if seen.data]
+        splits = {seen.name: seen.data.split for seen in scanned if seen.data}
+        if not self._loaders.seen:
             sink.skip(
-                "scan", "the script iterates no DataLoader" if ending.is_finished else "no DataLoader was reached"
+                "scan", "the script iterates no DataLoader" if result.is_finished else "no DataLoader was reached"
             )
         if "train" in splits and (val := _validation_set(scanned, splits["train"])):
             sink.observe(evidence.BothScanned(val, splits["train"], budget.COMPARING_SAMPLES.of(Deadline())))
         elif splits:
             sink.skip("split-leak", "the script was not seen to validate on a DataLoader")
         trials = []
-        for number, met in enumerate(scanned):
+        for number, seen in enumerate(scanned):
             deadline = Deadline(budget.current().depth.left / min(2, len(scanned) - number))
             with (
                 isolated("trials", sink),
-                contextlib.closing(LoopTrials(met, self._launch, run, ending, deadline)) as t,
+                contextlib.closing(LoopTrials(seen, self._launch, run, result, deadline)) as t,
             ):
                 trials.append(t)
-                self._try(met, t, ending)
+                self._try(seen, t, result)
             with isolated("pictures", sink):
                 record_pictures(t.data.batches, sink)
         return trials
 
-    def _report_further_run(self, ending: Ending) -> None:
-        if reason := report_failure(self._launch, self._run, ending, self._training_split(), False):
+    def _report_further_run(self, result: RunResult) -> None:
+        if reason := report_failure(self._launch, self._run, result, self._training_split(), False):
             self._sink.stop(f"in a further run, all of real steps, {reason}")
 
     def _training_split(self) -> Split:
-        train = next((met.data.split for met in self._loaders.met if met.data and met.name == "train"), None)
+        train = next((seen.data.split for seen in self._loaders.seen if seen.data and seen.name == "train"), None)
         return train or Split("train", DataLoader([]), self._settings, self._sink)  # type: ignore[arg-type]
 
-    def _try(self, met: Met, trials: LoopTrials, ending: Ending) -> None:
+    def _try(self, seen: SeenLoader, trials: LoopTrials, result: RunResult) -> None:
         run, sink, split, bisector = self._run, self._sink, trials.split, trials.bisector
         total = split.plan.length
         try:
-            if not run.history.calls and ending.is_finished:
+            if not run.history.calls and result.is_finished:
                 sink.skip("step", "the script calls no network")
             elif not trials.open():
                 if not trials.has_explained:
                     sink.skip("trials", f"{split.name}: its unusual samples were not stepped: {trials.obstacle}")
                     check_without_model(trials.data, bisector.deadline)
             else:
-                if ending.failure and ending.doing != "reading" and split.plan.is_positional and not split.is_stream:
-                    recent = [indices for source, indices in reversed(run.recent) if source is met.source]
+                if result.failure and result.doing != "reading" and split.plan.is_positional and not split.is_stream:
+                    recent = [indices for source, indices in reversed(run.recent) if source is seen.source]
                     trials.look_into(list(each) for each in recent if isinstance(each, list | tuple))
                 trials.check_suspects()
                 if split.name == "train":
@@ -227,40 +229,44 @@ class ScriptCheck(Follower):
                         evidence.Called(split, run, bisector.passing_batch, trials.calls_on, bisector.sample_cost)
                     )
                 # Slow reads left the run few real steps, and the scan has the samples for many.
-                if split.records.has_saved_reads and len(met.stepped) < split.records.scanned:
+                if split.records.has_saved_reads and len(seen.stepped) < split.records.scanned:
                     sweep(trials, bisector.deadline)
         finally:
-            stepped = len(met.stepped | trials.tried) if run.history.calls else 0
+            stepped = len(seen.stepped | trials.tried) if run.history.calls else 0
             sink.cover(split.name, stepped=min(stepped, total or stepped))
             sink.record("unstepped", **{split.name: total is None or stepped < total})
-        if met.iteration and split.name == "train":
-            compare_with_step(split, met.iteration, run.history.compute_s, run.device)
+        if seen.iteration and split.name == "train":
+            compare_with_step(split, seen.iteration, run.history.compute_s, run.device)
 
-    def _judge_the_run(self, ending: Ending, trials: list[LoopTrials]) -> Ending:
+    def _judge_the_run(self, result: RunResult, trials: list[LoopTrials]) -> RunResult:
         """Return the ending as the report has it: a failure that could not be verified is only a stop."""
         run, sink = self._run, self._sink
-        splits = [met.data.split for met in self._loaders.met if met.data]
+        splits = [seen.data.split for seen in self._loaders.seen if seen.data]
         train = self._training_split()
         last = next(
-            (met.data.split for met in self._loaders.met if met.data and run.feed and met.source is run.feed.source),
+            (
+                seen.data.split
+                for seen in self._loaders.seen
+                if seen.data and run.iterator and seen.source is run.iterator.source
+            ),
             train,
         )
         with isolated("script", sink):
-            if ending.failure and not any(each.has_explained for each in trials):
+            if result.failure and not any(each.has_explained for each in trials):
                 is_repeated = any(each.has_repeated for each in trials)
-                if reason := report_failure(self._launch, run, ending, last, is_repeated):
-                    ending = Ending(ending.moment, reason)
+                if reason := report_failure(self._launch, run, result, last, is_repeated):
+                    result = RunResult(result.moment, reason)
                     sink.record("script", stopped=reason)
-                    self._record(ending)
-        if ending.reason:
-            sink.skip("script", f"it was run only to step {ending.moment.step:,}: {ending.reason}")
-        if run.is_told_elsewhere:
-            return ending
-        self._learning.judge(train, self._loaders.met, ending)
+                    self._record(result)
+        if result.reason:
+            sink.skip("script", f"it was run only to step {result.moment.step:,}: {result.reason}")
+        if run.is_reported_by_rank_0:
+            return result
+        self._learning.judge(train, self._loaders.seen, result)
         with isolated("device-memory", sink), contextlib.ExitStack() as stack:
             for each in trials:
                 stack.callback(each.close)
-            estimate_memory(run, ending, trials, self._settings.machine, sink)
+            estimate_memory(run, result, trials, self._settings.machine, sink)
         for (_, place), doubt in run.watch.doubts.items():
             sink.observe(evidence.LossDoubted(train, doubt, place))
         if run.history.steps:
@@ -268,14 +274,14 @@ class ScriptCheck(Follower):
                 sink.observe(evidence.Looped(split, run))
         else:
             sink.skip("step", "the script made no step")
-        sink.observe(evidence.ScriptRan(run, ending, self._settings, self._launch.containment))
-        return ending
+        sink.observe(evidence.ScriptRan(run, result, self._settings, self._launch.containment))
+        return result
 
 
-def _validation_set(scanned: list[Met], train: Split) -> Split | None:
+def _validation_set(scanned: list[SeenLoader], train: Split) -> Split | None:
     """A loader as long as the training set, which is used only before training, prepares that set, as DPO's does."""
-    for met in scanned:
-        if met.data and str(met.name).startswith("val"):
-            if met.is_used_in_training or met.data.split.plan.length != train.plan.length:
-                return met.data.split
+    for seen in scanned:
+        if seen.data and str(seen.name).startswith("val"):
+            if seen.is_used_in_training or seen.data.split.plan.length != train.plan.length:
+                return seen.data.split
     return None

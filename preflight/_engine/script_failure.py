@@ -7,9 +7,9 @@ import dataclasses
 from preflight._core.budget import OUT_OF_TIME
 from preflight._core.record import StopReason
 from preflight._data.split import Split
-from preflight._loop.ending import Ending
 from preflight._loop.history import History
 from preflight._loop.run import Run
+from preflight._loop.run_result import RunResult
 from preflight._search.bisector import Fault
 from preflight._stages import evidence
 from preflight._stages.script.launch import Launch
@@ -20,31 +20,31 @@ _IN_A_STEP = ("step", "backward", "optimizer")
 _MAY_COME_OF_A_JUMP = ("other", "reading", "loading", "scheduler")
 
 
-def report_failure(launch: Launch, run: Run, ending: Ending, split: Split, is_repeated: bool) -> str | None:
+def report_failure(launch: Launch, run: Run, result: RunResult, split: Split, is_repeated: bool) -> str | None:
     """Return why it could not be verified, or else report it. `is_repeated`: a trial has failed in the same way."""
-    failure, history, sink = ending.failure, run.history, split.sink
+    failure, history, sink = result.failure, run.history, split.sink
     assert failure is not None
     what = f"{failure.source or 'it'} raised {failure}"
-    if ending.endless:
-        sink.observe(evidence.NeverEnds(ending.endless, failure, moment=ending.moment))
+    if result.endless:
+        sink.observe(evidence.NeverEnds(result.endless, failure, moment=result.moment))
         return None
-    if ending.doing == "reading" and sink.standing.has_any_failed:
+    if result.doing == "reading" and sink.standing.has_any_failed:
         return None  # the scan has named the samples
-    has_jumped = history.jumped_at is not None and not ending.was_real and ending.doing in _MAY_COME_OF_A_JUMP
-    if ending.doubt == "values" or (ending.doubt == "unconfirmed" and has_jumped):
+    has_jumped = history.jumped_at is not None and not result.was_real and result.doing in _MAY_COME_OF_A_JUMP
+    if result.doubt == "values" or (result.doubt == "unconfirmed" and has_jumped):
         return f"{what}, which may come of the replayed values or the jumped steps, and so could not be verified"
-    found = ending.diagnosis
-    may_be_of_the_watch = ending.was_watched and not is_repeated and (found is None or found.cause == "other")
-    is_in_a_step = ending.doing in _IN_A_STEP or failure.how == "nonfinite"
+    found = result.diagnosis
+    may_be_of_the_watch = result.was_watched and not is_repeated and (found is None or found.cause == "other")
+    is_in_a_step = result.doing in _IN_A_STEP or failure.how == "nonfinite"
     lacks_a_cause = is_in_a_step and (found is None or failure.how == "nonfinite")
-    if ending.divergence and ending.divergence.has_blown_up:
+    if result.divergence and result.divergence.has_blown_up:
         found = Diagnosis("nonfinite")  # the operation that happens to overflow first is not the cause
-    elif ending.doubt == "unconfirmed" or may_be_of_the_watch or lacks_a_cause:
+    elif result.doubt == "unconfirmed" or may_be_of_the_watch or lacks_a_cause:
         sink.progress("running the script again, to where it failed", 0, None)
-        again = look_again(launch, ending, history, is_in_a_step and not may_be_of_the_watch)
-        if again and again.failure and _is_alike(again, ending):
+        again = look_again(launch, result, history, is_in_a_step and not may_be_of_the_watch)
+        if again and again.failure and _is_alike(again, result):
             found = again.diagnosis or found
-        elif ending.doubt == "unconfirmed" or may_be_of_the_watch:
+        elif result.doubt == "unconfirmed" or may_be_of_the_watch:
             if again and again.stop is StopReason.DEADLINE:
                 return f"{OUT_OF_TIME} before a second run could confirm that {what}"
             return f"{what}, which a second run did not repeat"
@@ -52,14 +52,14 @@ def report_failure(launch: Launch, run: Run, ending: Ending, split: Split, is_re
         found = found or Diagnosis("nonfinite" if failure.how == "nonfinite" else "other", failure.module)
         failure = dataclasses.replace(failure, text=found.text or failure.text)
         fault = Fault(failure, "loop", [], 0)
-        failed = evidence.StepFailed(split, fault, failure, found, doing=ending.doing, moment=ending.moment)
-        sink.observe(dataclasses.replace(failed, divergence=ending.divergence))
+        failed = evidence.StepFailed(split, fault, failure, found, doing=result.doing, moment=result.moment)
+        sink.observe(dataclasses.replace(failed, divergence=result.divergence))
     else:
-        sink.observe(evidence.ScriptFailed(run, failure, ending.doing, ending.escape, moment=ending.moment))
+        sink.observe(evidence.ScriptFailed(run, failure, result.doing, result.escape, moment=result.moment))
     return None
 
 
-def _is_alike(again: Ending, first: Ending) -> bool:
+def _is_alike(again: RunResult, first: RunResult) -> bool:
     """A watched step refuses a bad index itself, so only the line and the layer need be the same."""
     assert again.failure is not None and first.failure is not None
     if first.failure.how == "nonfinite" or again.failure.how == "nonfinite":
@@ -72,10 +72,10 @@ def _is_alike(again: Ending, first: Ending) -> bool:
     return is_same_kind and is_confirmed and again.failure.source == first.failure.source
 
 
-def is_met_only_in_real_steps(ending: Ending, first: History) -> bool:
+def is_met_only_in_real_steps(result: RunResult, first: History) -> bool:
     """Return whether a further run has failed where the first one's steps were replayed.
 
     An earlier failure is of what only a further run meets, such as a port that the first one still holds.
     """
-    is_later = first.made_up_from is not None and ending.moment.step >= first.made_up_from
-    return ending.failure is not None and ending.was_real and is_later
+    is_later = first.made_up_from is not None and result.moment.step >= first.made_up_from
+    return result.failure is not None and result.was_real and is_later

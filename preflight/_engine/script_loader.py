@@ -12,8 +12,8 @@ from preflight._core.errors import ConfigError
 from preflight._core.event_sink import EventSink
 from preflight._loop.run import Run
 from preflight._stages.script.launch import Launch
-from preflight._stages.script.loaders import Loaders, Met
-from preflight._stages.script.teaching import Teaching
+from preflight._stages.script.loaders import Loaders, SeenLoader
+from preflight._stages.script.target_tracer import TargetTracer
 from preflight._tensors.process_state import process_restored
 
 
@@ -22,20 +22,20 @@ def with_loader(
 ) -> None:
     """Do the work on a split's loader, while the script stands at it. Raises ConfigError if it never does."""
     run, errors = launch.new_run(launch.spec(real_steps=1), sink), list[Exception]()
-    found: list[Met] = []
+    found: list[SeenLoader] = []
 
-    def take(met: Met) -> None:
-        if met.name != name:
+    def take(seen: SeenLoader) -> None:
+        if seen.name != name:
             return
-        found.append(met)
+        found.append(seen)
         try:
-            if isinstance(loader := launch.readable(met.loader), str):
+            if isinstance(loader := launch.readable(seen.loader), str):
                 raise ConfigError(f"the script's {name} loader cannot be read: {loader}")
             with run.paused(), process_restored():
                 work(loader, run)
         except Exception as error:  # it is raised below, where the script cannot catch it
             errors.append(error)
-        if run.ending is None:
+        if run.result is None:
             run.stop("it has come to the loader")
 
     @contextlib.contextmanager
@@ -43,13 +43,13 @@ def with_loader(
         with debug.suppress(Exception), run.paused(), process_restored():
             yield
 
-    run.followers += [Teaching(run, aside, probes=False)] if learns_targets else []
-    run.followers.append(loaders := Loaders(run, sink, take, takes_snapshots=False))
-    ending = launch.carry_out(run)
+    run.callbacks += [TargetTracer(run, aside, probes=False)] if learns_targets else []
+    run.callbacks.append(loaders := Loaders(run, sink, take, takes_snapshots=False))
+    result = launch.run(run)
     if not found:
         loaders.name_the_rest()
     if errors:
         raise errors[0]
     if not found:
-        how = f"it raises {ending.failure}" if ending.failure else ending.reason or "it has ended"
+        how = f"it raises {result.failure}" if result.failure else result.reason or "it has ended"
         raise ConfigError(f"the script has iterated no DataLoader for {name}: {how}")

@@ -13,9 +13,9 @@ from preflight._core.record import StopReason
 from preflight._core.words import listed
 from preflight._engine.script_failure import is_met_only_in_real_steps
 from preflight._loop.accounts import Account
-from preflight._loop.ending import Ending
 from preflight._loop.history import History
 from preflight._loop.run import Run
+from preflight._loop.run_result import RunResult
 from preflight._stages import evidence
 from preflight._stages.script.launch import Launch
 from preflight._stages.script.lookups import LookupLog
@@ -35,7 +35,7 @@ class _NotTried(Exception):
 
 
 def rehearse_preemption(
-    launch: Launch, run: Run, ending: Ending, sink: EventSink, report: Callable[[Ending], None]
+    launch: Launch, run: Run, result: RunResult, sink: EventSink, report: Callable[[RunResult], None]
 ) -> None:
     """`run` is the uncut one. `report` takes a crash that it did not meet."""
     history = run.history
@@ -44,13 +44,13 @@ def rehearse_preemption(
     if not _steps_with_saves(history):
         # Unless the user expects it to resume, the rule has then left nothing unchecked.
         check = "resuming" if launch.script.resume_args is None else "checkpoint"
-        until = "its last step" if ending.is_finished else f"step {history.steps:,}"
+        until = "its last step" if result.is_finished else f"step {history.steps:,}"
         sink.skip(check, f"resuming was not tried: the script saves no checkpoint before {until}")
         return
     try:
-        if ending.failure or sink.standing.has_any_failed:
+        if result.failure or sink.standing.has_any_failed:
             raise _NotTried("the script fails without resuming")
-        sink.observe(_rehearse(launch, run, ending, sink, report))
+        sink.observe(_rehearse(launch, run, result, sink, report))
     except _NotTried as why:
         sink.skip("checkpoint", f"resuming was not tried: {why}")
     except ForkLost as lost:
@@ -58,13 +58,13 @@ def rehearse_preemption(
 
 
 def _rehearse(
-    launch: Launch, run: Run, ending: Ending, sink: EventSink, report: Callable[[Ending], None]
+    launch: Launch, run: Run, result: RunResult, sink: EventSink, report: Callable[[RunResult], None]
 ) -> evidence.Resumed:
     history, more_args = run.history, launch.script.resume_args
     written = [write.path for write in launch.containment.writes()]
     if launch.containment.method == "allow":
         raise _NotTried("with checks.writes: allow, a run that is cut off would write over the first one's files")
-    if more_args is None and not next(e for e in run.followers if isinstance(e, LookupLog)).would_find(written):
+    if more_args is None and not next(e for e in run.callbacks if isinstance(e, LookupLog)).would_find(written):
         raise _NotTried(f"the script does not look for its own checkpoint. {_HOW}")
     step = _step_to_cut_at(history)
     awaited = _paths_in(more_args or (), written)
@@ -74,10 +74,10 @@ def _rehearse(
 
     sink.progress("running the script to a checkpoint, to cut it off there", 0, None)
     cut = run_to_the_cut(launch, step, awaited, is_real)
-    if cut.ending is not None:
-        _require_in_time(cut.ending)
-        if is_met_only_in_real_steps(cut.ending, history):
-            report(cut.ending)
+    if cut.result is not None:
+        _require_in_time(cut.result)
+        if is_met_only_in_real_steps(cut.result, history):
+            report(cut.result)
         raise _NotTried(_why_uncut(cut, awaited))
     at = cut.checkpoints[-1].state.step
 
@@ -85,17 +85,17 @@ def _rehearse(
     # What resuming has left unset is often first used in the next validation or save, and only real steps convict.
     real_steps = (history.epoch_steps or _steps_with_saves(history)[0]) + 1
     real_steps = real_steps if is_real and real_steps <= history.real_steps else 0
-    most_steps = None if ending.is_finished else history.steps - at
+    most_steps = None if result.is_finished else history.steps - at
     resumed = run_resumed(launch, more_args or (), real_steps, most_steps)
-    if resumed.ending is not None and ending.is_finished:
-        _require_in_time(resumed.ending)
+    if resumed.result is not None and result.is_finished:
+        _require_in_time(resumed.result)
     sink.record("script", cut_at=at)
     later = [path for path in written if path not in cut.files]
-    return evidence.Resumed(run, ending, cut, resumed, more_args, later)
+    return evidence.Resumed(run, result, cut, resumed, more_args, later)
 
 
-def _require_in_time(ending: Ending) -> None:
-    if ending.stop is StopReason.DEADLINE:
+def _require_in_time(result: RunResult) -> None:
+    if result.stop is StopReason.DEADLINE:
         raise budget.OutOfTime
 
 
@@ -130,9 +130,9 @@ def _is_a_bare_name(word: str, written: list[str]) -> bool:
 
 
 def _why_uncut(cut: Account, awaited: list[str]) -> str:
-    assert cut.ending is not None
-    if cut.ending.is_finished and awaited:
+    assert cut.result is not None
+    if cut.result.is_finished and awaited:
         wrote = listed(cut.files, 3) or "nothing"
         return f"resume_args names {listed(awaited)}, which is not there while the script trains. It writes {wrote}"
-    how = f"it raised {cut.ending.failure}" if cut.ending.failure else cut.ending.reason or "it ended"
+    how = f"it raised {cut.result.failure}" if cut.result.failure else cut.result.reason or "it ended"
     return f"a second run did not come to the checkpoint: {how} at step {cut.history.steps:,}"

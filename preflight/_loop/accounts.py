@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from preflight._loop.ending import Ending
 from preflight._loop.history import History
 from preflight._loop.replicas import Replica
+from preflight._loop.run_result import RunResult
 from preflight._loop.training_state import TrainingState
 
 
@@ -30,6 +30,6 @@ class Account:
     load_lines: list[str | None] = field(default_factory=list)  # before its first update
     history: History = field(default_factory=History)
     has_true_rates: bool = True  # after its first jump too
-    ending: Ending | None = None  # None if it was cut off
+    result: RunResult | None = None  # None if it was cut off
     files: list[str] = field(default_factory=list)  # that it had written
     replicas: list[Replica] = field(default_factory=list)  # of its ranks

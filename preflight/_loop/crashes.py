@@ -16,8 +16,8 @@ from typing import Any
 
 from preflight._core.deadline import Deadline
 from preflight._core.failure import is_users
-from preflight._loop.ending import doing_at
 from preflight._loop.places import is_an_exit, statements_at
+from preflight._loop.run_result import doing_at
 from preflight._system.patch import Patch
 
 _THREADS_WAIT_S = 30.0  # for a last save in the background. Python would wait for ever

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from preflight._core.failure import is_users
-from preflight._loop.ending import Doing, Doubt
 from preflight._loop.history import History
 from preflight._loop.places import place_of, statements_at, tree_of
+from preflight._loop.run_result import Doing, Doubt
 from preflight._tensors.objects import attributes
 
 # A line that raises one of these is wrong whatever the values are, and whichever way it was reached.

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from preflight._core.words import size
 from preflight._device.footprint import Footprint, Part, Phase
 from preflight._device.residents import Residents
+from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call
-from preflight._loop.ending import Ending
-from preflight._loop.feeds import Feed
-from preflight._loop.follower import Follower
+from preflight._loop.loader_iterator import LoaderIterator
+from preflight._loop.run_result import RunResult
 from preflight._ranks.group import world_size
 from preflight._step.events import Event, Kind
 from preflight._step.memory_parts import MemoryParts
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _USABLE = 0.7  # of the free memory. The rest is for the next kernel's result and scratch, and for the readers
 
 
-class GpuMemory(Follower):
+class GpuMemory(LoopCallback):
     """Takes a footprint from each update to the next, and of each evaluating call."""
 
     kinds = MemoryParts.kinds
@@ -53,7 +53,7 @@ class GpuMemory(Follower):
         highest, self.highest = self.highest, {}
         return highest
 
-    def batch_is_given(self, feed: Feed, batch: Any) -> None:
+    def batch_is_given(self, iterator: LoaderIterator, batch: Any) -> None:
         if self._run.is_own_thread():
             self._end_building()
             if self._has_stepped or self._split == "val":
@@ -72,7 +72,7 @@ class GpuMemory(Follower):
                 self._counter.begin(Phase.FORWARD)
 
     def before(self, event: Event) -> None:
-        self._residents.is_on &= self in self._run.followers  # only the first rank is followed
+        self._residents.is_on &= self in self._run.callbacks  # only the first rank is followed
         if self._residents.is_on:
             self.parts.before(event)
 
@@ -86,7 +86,7 @@ class GpuMemory(Follower):
     def step_ends(self) -> None:
         self._has_stepped = True
 
-    def run_ends(self, ending: Ending) -> None:
+    def run_ends(self, result: RunResult) -> None:
         self._residents.is_on = False
         self._take_footprint()
 

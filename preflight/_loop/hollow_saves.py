@@ -9,7 +9,7 @@ import functools
 import traceback
 from typing import Any
 
-from preflight._loop.follower import Follower
+from preflight._loop.callback import LoopCallback
 from preflight._loop.kept import LARGE
 from preflight._loop.places import current_line
 from preflight._loop.run import Run
@@ -20,7 +20,7 @@ _WHOLE_SAVES = 2  # of a line, at so many steps, to see that saving works and wh
 _MOST_WHOLE_BYTES = 2**30  # of all saves, which take a few seconds to write
 
 
-class HollowSaves(Follower):
+class HollowSaves(LoopCallback):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._is_on, self.whole_bytes = False, 0

@@ -1,4 +1,4 @@
-"""Have every kind of loader that torch and torchdata offer give a `Feed` in place of its iterator."""
+"""Have every kind of loader that torch and torchdata offer give a `LoaderIterator` in place of its iterator."""
 
 from __future__ import annotations
 
@@ -12,30 +12,30 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from preflight._loop.feeds import Feed, Opening
+from preflight._loop.loader_iterator import LoaderIterator, Opening
 from preflight._system.containment.stand_ins import on_import
 from preflight._system.patch import patched
 from preflight._tensors.torch_internals import LOADER_ITERATOR
 
 # Takes the loader and how its pass opens. It gives None where the real iterator is wanted.
-NewFeed = Callable[[DataLoader, Opening], Feed | None]
+NewIterator = Callable[[DataLoader, Opening], LoaderIterator | None]
 
 
 @contextlib.contextmanager
-def fed(new_feed: NewFeed) -> Iterator[None]:
-    def iterator(real: Any, loader: DataLoader) -> Any:
-        return new_feed(loader, Opening(real)) or real(loader)
+def intercepting_loaders(new_iterator: NewIterator) -> Iterator[None]:
+    def plain_iterator(real: Any, loader: DataLoader) -> Any:
+        return new_iterator(loader, Opening(real)) or real(loader)
 
     def stateful_iterator(real: Any, loader: Any) -> Any:
-        if (feed := new_feed(loader, _resumed(real, loader))) is None:
+        if (iterator := new_iterator(loader, _resumed(real, loader))) is None:
             return real(loader)
         loader.next_iter_state = None
-        return feed
+        return iterator
 
     def nodes_iterator(real: Any, loader: Any) -> Any:
         if loader not in streams:
             streams[loader] = DataLoader(_Nodes(loader), batch_size=None, collate_fn=_unchanged)
-        return new_feed(streams[loader], Opening(lambda _: real(loader))) or real(loader)
+        return new_iterator(streams[loader], Opening(lambda _: real(loader))) or real(loader)
 
     def patch(owner: type, name: str, stand_in: Callable[..., Any]) -> None:
         stack.enter_context(patched([(owner, name, functools.partialmethod(_call, stand_in, getattr(owner, name)))]))
@@ -45,7 +45,7 @@ def fed(new_feed: NewFeed) -> Iterator[None]:
 
     streams: weakref.WeakKeyDictionary[Any, DataLoader] = weakref.WeakKeyDictionary()
     with contextlib.ExitStack() as stack:
-        patch(*LOADER_ITERATOR, iterator)
+        patch(*LOADER_ITERATOR, plain_iterator)
         on_import("torchdata.stateful_dataloader", patch_stateful)
         on_import("torchdata.nodes", lambda module: patch(module.Loader, "__iter__", nodes_iterator))
         yield
@@ -61,14 +61,14 @@ def _resumed(real: Any, loader: Any) -> Opening:
     if state is None:
         return Opening(real, has_state=True)
     own_count = state.get("_snapshot", {}).get("_snapshot_step", 0) + state.get("_steps_since_snapshot", 0)
-    served = state.get(Feed.SERVED) or state.get("_num_yielded", own_count)
+    served = state.get(LoaderIterator.SERVED) or state.get("_num_yielded", own_count)
 
     def make(loader: Any) -> Any:
         if not isinstance(loader.dataset, IterableDataset):
             loader.next_iter_state = None
         return real(loader)
 
-    return Opening(make, has_state=True, served=served, has_ended=bool(state.get(Feed.FINISHED)))
+    return Opening(make, has_state=True, served=served, has_ended=bool(state.get(LoaderIterator.FINISHED)))
 
 
 class _Nodes(IterableDataset):

@@ -1,7 +1,7 @@
 """One run of a script as a rank among others: it replays, jumps and ends in step with them.
 
 No rank enters a collective until all have come to the same one. So a mismatch is known at once, and leaves nobody
-waiting in compiled code. Each meeting also carries rank 0's wish to replay or to jump, which all then follow.
+waiting in compiled code. Their log also carries rank 0's wish to replay or to jump, which all then follow.
 """
 
 from __future__ import annotations
@@ -21,16 +21,16 @@ from torch.distributed.algorithms.join import Join
 from preflight._core import budget
 from preflight._core.deadline import Deadline
 from preflight._core.failure import users_line
+from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call
+from preflight._loop.collective_log import Arrival, Birth, CollectiveLog, Departure
 from preflight._loop.doubts import is_in_a_branch_on_rank
-from preflight._loop.ending import Ending
-from preflight._loop.feeds import Feed
-from preflight._loop.follower import Follower
-from preflight._loop.meetings import Arrival, Birth, Departure, Meetings
+from preflight._loop.loader_iterator import LoaderIterator
 from preflight._loop.places import users_frames
 from preflight._loop.replay_policy import Lockstep
 from preflight._loop.replicas import Replica, Replicas
 from preflight._loop.run import Run
+from preflight._loop.run_result import RunResult
 from preflight._loop.wrappers import Wrappers
 from preflight._ranks import collectives
 from preflight._ranks.collectives import Collective
@@ -49,16 +49,16 @@ _OF_THE_WRAPPERS = ("torch.nn.modules._functions", "torch.distributed.algorithms
 _PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited", re.IGNORECASE)
 
 
-class Rank(Follower):
+class Rank(LoopCallback):
     def __init__(self, run: Run, stated_size: int | None) -> None:
         self._run, self._process = run, os.getpid()
         self.rank, self.size = 0, 1
         self.stated_size = stated_size  # by the config or a launcher
-        self.meetings: Meetings | None = None  # from when it is known to be one of several
+        self.collective_log: CollectiveLog | None = None  # from when it is known to be one of several
         self.has_strangers = False  # in its group: ranks that preflight does not follow
         self.replicas = Replicas(run)
         self._wrappers = Wrappers(run, self, self.replicas)
-        self.followers: list[Follower] = [self, self.replicas, self._wrappers]
+        self.callbacks: list[LoopCallback] = [self, self.replicas, self._wrappers]
         self._lockstep = Lockstep()
         self._patches = contextlib.ExitStack()  # never closed: trials and probes call the model after the run
         self._count, self._waits_at = 0, ""
@@ -68,24 +68,24 @@ class Rank(Follower):
     @property
     def is_tried(self) -> bool:
         """Whether trials have taken the run over."""
-        return self not in self._run.followers
+        return self not in self._run.callbacks
 
     @property
     def is_alone(self) -> bool:
         """Whether this is preflight's own use of the script's objects, in which the other ranks take no part."""
         run = self._run
-        return self.is_tried or os.getpid() != self._process or run.is_paused or run.ending is not None
+        return self.is_tried or os.getpid() != self._process or run.is_paused or run.result is not None
 
     @property
     def is_replaying(self) -> bool:
         return self._lockstep.replays
 
     def take_seat(self, rank: int, size: int, path: str) -> None:
-        self.rank, self.size, self.meetings = rank, size, self.meetings or Meetings(path)
-        self.meetings.tell(Birth(rank, self._process))
+        self.rank, self.size, self.collective_log = rank, size, self.collective_log or CollectiveLog(path)
+        self.collective_log.tell(Birth(rank, self._process))
 
     def join(self, rank: int, size: int, path: str | None) -> None:
-        """Wait for the other ranks, whose meetings are in that file. There is none if they are strangers."""
+        """Wait for the other ranks, whose collectives are logged in that file. There is none if they are strangers."""
         if not self.has_joined:
             self.has_joined, self.has_strangers = True, path is None
             self._run.policy.lockstep = self._lockstep if size > 1 else None
@@ -96,28 +96,32 @@ class Rank(Follower):
 
     def meet(self, what: str, size: int | None = None) -> None:
         """Wait until every rank has come to this collective. End the run if one never will."""
-        run, meetings = self._run, self.meetings
-        if meetings is None or self.size == 1 or not self._meets or self.is_alone or not run.is_own_thread():
+        run, collective_log = self._run, self.collective_log
+        if collective_log is None or self.size == 1 or not self._meets or self.is_alone or not run.is_own_thread():
             return
         is_first, line = self.rank == 0, users_line(sys._getframe())
         wishes = (
             is_first and run.policy.wants_replay(),
             is_first and run.policy.wants_jump() and not self._has_prefetcher,
         )
-        batch_count = run.feed.source.batch_count if run.feed else None
+        batch_count = run.iterator.source.batch_count if run.iterator else None
         own = Arrival(self.rank, self._count, what, size, line, batch_count, *wishes, run.policy.counting.has_left())
-        meetings.tell(own)
-        self._waits_at, arrivals = what, meetings.arrivals[self._count]
-        self._wait(lambda: len(arrivals.keys() | meetings.departures.keys()) >= self.size or bool(meetings.first_cut()))
+        collective_log.tell(own)
+        self._waits_at, arrivals = what, collective_log.arrivals[self._count]
+        self._wait(
+            lambda: (
+                len(arrivals.keys() | collective_log.departures.keys()) >= self.size or bool(collective_log.first_cut())
+            )
+        )
         self._waits_at = ""
         if len(arrivals) < self.size or any((each.what, each.size) != (what, size) for each in arrivals.values()):
             self._is_led, self._is_by_rank = True, is_in_a_branch_on_rank(users_frames())
             run.stop(MISMATCHED)
-        del meetings.arrivals[self._count]
+        del collective_log.arrivals[self._count]
         self._count += 1
         self._agree(own, arrivals)
 
-    def batch_is_given(self, feed: Feed, batch: Any) -> None:
+    def batch_is_given(self, iterator: LoaderIterator, batch: Any) -> None:
         self._has_prefetcher |= not self._run.is_own_thread()  # it is at another batch on each rank
 
     def call_begins(self, call: Call) -> None:
@@ -125,26 +129,26 @@ class Rank(Follower):
             self._entangle()
 
     def step_ends(self) -> None:
-        if self.meetings:
-            self.meetings.listen()
-            if self.meetings.first_cut():
+        if self.collective_log:
+            self.collective_log.listen()
+            if self.collective_log.first_cut():
                 self._is_led = True
                 self._run.stop("another rank has ended")
 
-    def settled(self, ending: Ending, waits: bool) -> Ending:
+    def settled(self, result: RunResult, waits: bool) -> RunResult:
         """Tell the others of this rank's end. If it `waits` for theirs, return how the job as a whole has ended."""
-        if (meetings := self.meetings) is None or self.size == 1:
-            return ending
-        if self._waits_at == JOINING and ending.is_by_overseer:
-            missing = self.size - len(meetings.arrivals[self._count])
-            ending = Ending(ending.moment, f"{missing} of its {self.size} ranks are not started on this machine")
-        meetings.tell(Departure(self.rank, ending, self.replicas.summary(), not self._is_led, self._is_by_rank))
+        if (collective_log := self.collective_log) is None or self.size == 1:
+            return result
+        if self._waits_at == JOINING and result.is_by_monitor:
+            missing = self.size - len(collective_log.arrivals[self._count])
+            result = RunResult(result.moment, f"{missing} of its {self.size} ranks are not started on this machine")
+        collective_log.tell(Departure(self.rank, result, self.replicas.summary(), not self._is_led, self._is_by_rank))
         if not waits:
-            return ending
-        self._wait(lambda: len(meetings.departures) >= self.size or bool(meetings.first_cut()))
+            return result
+        self._wait(lambda: len(collective_log.departures) >= self.size or bool(collective_log.first_cut()))
         grace = Deadline(budget.GRACE_S)
-        self._wait(lambda: meetings.departures.keys() >= meetings.pids.keys() or grace.passed)
-        return self._ending_of_all(meetings, ending)
+        self._wait(lambda: collective_log.departures.keys() >= collective_log.pids.keys() or grace.passed)
+        return self._result_of_all(collective_log, result)
 
     def excuse(self, error: BaseException) -> str | None:
         """Return how an error may come of the stand-in for NCCL, or of ranks that are checked elsewhere."""
@@ -158,32 +162,34 @@ class Rank(Follower):
             return "it needs more of NCCL than gloo, which stands in for it, can do"
         return None
 
-    def _ending_of_all(self, meetings: Meetings, own: Ending) -> Ending:
-        if lost := meetings.lost():
-            return Ending(own.moment, None, StepFailure("crash", "ProcessLost", f"rank {lost[0]} has died"))
-        if (cut := meetings.first_cut()) is None:
-            return Ending(own.moment, MISMATCHED) if any(meetings.arrivals.values()) else own
-        failure = cut.ending.failure
-        if failure and failure.how == "hang" and cut.ending.doing != "reading":
-            if any(meetings.arrivals.values()) or any("distributed" in frame.file for frame in failure.frames[-1:]):
-                return Ending(own.moment, MISMATCHED)
+    def _result_of_all(self, collective_log: CollectiveLog, own: RunResult) -> RunResult:
+        if lost := collective_log.lost():
+            return RunResult(own.moment, None, StepFailure("crash", "ProcessLost", f"rank {lost[0]} has died"))
+        if (cut := collective_log.first_cut()) is None:
+            return RunResult(own.moment, MISMATCHED) if any(collective_log.arrivals.values()) else own
+        failure = cut.result.failure
+        if failure and failure.how == "hang" and cut.result.doing != "reading":
+            if any(collective_log.arrivals.values()) or any(
+                "distributed" in frame.file for frame in failure.frames[-1:]
+            ):
+                return RunResult(own.moment, MISMATCHED)
         if failure and cut.rank != self.rank and failure.how == "error":
             failure = dataclasses.replace(failure, text=f"{failure.text} (on rank {cut.rank})".lstrip())
-        return dataclasses.replace(cut.ending, failure=failure)
+        return dataclasses.replace(cut.result, failure=failure)
 
     def _wait(self, is_over: Callable[[], bool]) -> None:
-        assert self.meetings is not None
+        assert self.collective_log is not None
         started, look = time.monotonic(), Deadline(_LOOK_S)
-        self.meetings.listen()
+        self.collective_log.listen()
         while not is_over():
             if look.passed:
-                if self.meetings.lost():
+                if self.collective_log.lost():
                     return
                 look = Deadline(_LOOK_S)
             # If this is a hang, the rank that does not come is the one to say where. Unless it does not exist.
             self._run.beats += self._waits_at != JOINING
             time.sleep(min(_SLOWEST_POLL_S, _FIRST_POLL_S + _POLL_SHARE * (time.monotonic() - started)))
-            self.meetings.listen()
+            self.collective_log.listen()
 
     def _agree(self, own: Arrival, arrivals: dict[int, Arrival]) -> None:
         lockstep, history = self._lockstep, self._run.history
@@ -229,8 +235,12 @@ class Rank(Follower):
 
 def replicas_in(run: Run) -> list[Replica]:
     """Return what each rank that has ended has noted of itself, in their order. A single process has none."""
-    meetings = next((each.meetings for each in run.followers if isinstance(each, Rank)), None)
-    return [meetings.departures[rank].replica for rank in sorted(meetings.departures)] if meetings else []
+    collective_log = next((each.collective_log for each in run.callbacks if isinstance(each, Rank)), None)
+    return (
+        [collective_log.departures[rank].replica for rank in sorted(collective_log.departures)]
+        if collective_log
+        else []
+    )
 
 
 def _is_of_a_wrapper() -> bool:

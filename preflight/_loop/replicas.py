@@ -11,10 +11,10 @@ import torch
 
 from preflight._core import debug
 from preflight._core.failure import users_line
+from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call
 from preflight._loop.epochs import own_epoch
-from preflight._loop.feeds import Feed, Source
-from preflight._loop.follower import Follower
+from preflight._loop.loader_iterator import LoaderIterator, Source
 from preflight._loop.places import users_frames
 from preflight._loop.run import Run
 from preflight._tensors.digests import spread_of, whole_digest
@@ -46,7 +46,7 @@ class Replica:
     has_cut_a_stream: bool = False  # of validation, when the time for it ran out
 
 
-class Replicas(Follower):
+class Replicas(LoopCallback):
     def __init__(self, run: Run) -> None:
         self._run, self.replica = run, Replica()
         self._wrapped: set[int] = set()
@@ -63,11 +63,11 @@ class Replicas(Follower):
             self._inner.add(id(module))
             self._wrapped |= {id(p) for name, p in module.named_parameters() if p.requires_grad and name not in ignored}
 
-    def batch_is_given(self, feed: Feed, batch: Any) -> None:
+    def batch_is_given(self, iterator: LoaderIterator, batch: Any) -> None:
         run, replica = self._run, self.replica
-        self._training = self._training or (feed.source if feed.source.role == "train" else None)
-        if feed.source.role == "val":
-            replica.has_cut_a_stream |= feed.source.is_stream and not run.policy.validation.has_left()
+        self._training = self._training or (iterator.source if iterator.source.role == "train" else None)
+        if iterator.source.role == "val":
+            replica.has_cut_a_stream |= iterator.source.is_stream and not run.policy.validation.has_left()
         elif len(replica.batches) < _BATCHES and run.history.is_real:
             with debug.suppress(Exception), run.unwatched(), run.device.suspended():
                 self._digest = whole_digest(batch)
@@ -76,7 +76,7 @@ class Replicas(Follower):
         run, replica = self._run, self.replica
         if call.is_evaluation:
             if not run.history.is_real and replica.validated_on is None:
-                replica.validated_on = str(run.feed and run.feed.indices)
+                replica.validated_on = str(run.iterator and run.iterator.indices)
             return
         if id(call.module) in self._inner and torch.is_grad_enabled() and call.module.training:
             replica.bypass_line = replica.bypass_line or users_line(next(users_frames(), None))

@@ -31,20 +31,20 @@ from preflight._core.failure import Failure, users_line
 from preflight._core.settings import Machine
 from preflight._device.device import Device
 from preflight._loop import replacing
+from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call, Calls
 from preflight._loop.crashes import Crashes, behind_an_exit, wrapped_error_of
 from preflight._loop.divergence import divergence_of
 from preflight._loop.doubts import doubt_about
-from preflight._loop.ending import Ending, Stop, came_through_a_watch, doing_at
 from preflight._loop.endless import EndlessPass
 from preflight._loop.epochs import own_epoch, stated_epochs, stated_limit, stated_steps
-from preflight._loop.feeds import Feed, Opening, Source
-from preflight._loop.follower import Follower
 from preflight._loop.gpu_memory import GpuMemory
 from preflight._loop.history import History, Moment
-from preflight._loop.loader_kinds import fed
+from preflight._loop.loader_iterator import LoaderIterator, Opening, Source
+from preflight._loop.loader_kinds import intercepting_loaders
 from preflight._loop.networks import Networks
 from preflight._loop.replay_policy import ReplayPolicy, RunSpec
+from preflight._loop.run_result import RunResult, Stop, came_through_a_watch, doing_at
 from preflight._loop.steering import steered
 from preflight._loop.updates import Updates
 from preflight._loop.watch import Watch
@@ -67,7 +67,7 @@ _PHASES: dict[str, Phase] = {"backward": "backward", "optimizer": "optimizer"}
 class _Undecided:
     """A pass over a loader whose role is not known yet, with the counts at its first batch."""
 
-    feed: weakref.ref[Feed]
+    iterator: weakref.ref[LoaderIterator]
     calls: int
     backwards: int
     is_in_a_thread: bool
@@ -82,38 +82,40 @@ class Run:
         self.calls, self.watch = Calls(self), Watch(self)
         self.updates = Updates(self)
         self.memory = GpuMemory(self, device.residents) if device.residents else None
-        self.followers: list[Follower] = [self.memory] if self.memory else []
-        self.take: Callable[[Feed], Any] = Feed.take  # gives a loader's next batch
+        self.callbacks: list[LoopCallback] = [self.memory] if self.memory else []
+        self.take: Callable[[LoaderIterator], Any] = LoaderIterator.take  # gives a loader's next batch
         # Says how preflight may have caused an error, by what it has done since the given time.
         self.excuse: Callable[[BaseException, float], str | None] = lambda *_: None
         self.publish: Callable[[bool], None] = lambda _: None  # the files made so far. True: no later one is real
         self.progressed_at = time.monotonic()  # when it last took a batch or called a network
-        self.settled: Callable[[Ending], Ending] = lambda ending: ending  # how the job ends, if this process ends so
-        self.is_told_elsewhere = False  # a process that it has started has reported on the training
+        self.settled: Callable[[RunResult], RunResult] = lambda result: (
+            result
+        )  # how the job ends, if this process ends so
+        self.is_reported_by_rank_0 = False  # a process that it has started has reported on the training
         self.events = Recorder(lambda _: "", announced={Kind.FORWARD})
         self.events.is_on, self.events.around_observers = self.is_following, self.own_work
         self.watches_what_is_new = True
         self.watches_everything = False
         self.machine = Machine()  # that will train
         self.least_progress = 0.0  # of a replayed evaluation towards a perfect score
-        self.feed: Feed | None = None  # that gave the last batch, until it ends
+        self.iterator: LoaderIterator | None = None  # that gave the last batch, until it ends
         self.batch: Any = None
         self.recent: deque[tuple[Source, Any]] = deque(maxlen=_RECENT_BATCHES)  # the last batches' indices
         self.beats = 0  # a count that moves for as long as the loop does
         self.is_paused = False
-        self.ending: Ending | None = None
+        self.result: RunResult | None = None
         self._thread, self._process = threading.get_ident(), os.getpid()
         self.is_reading = self._was_steered = False
         self._sources: weakref.WeakKeyDictionary[DataLoader, Source] = weakref.WeakKeyDictionary()
         self._undecided: list[_Undecided] = []
-        self._logged: Ending | None = None  # by an error that the script has caught, if no step follows it
+        self._logged: RunResult | None = None  # by an error that the script has caught, if no step follows it
         self._seen_sites: set[Hashable] = set()
         self._site_costs: dict[Hashable, float] = {}
         self._sites_of_step: set[Hashable] = set()
         self._first_epoch: int | None = None  # as the script counts them
         self._epoch_line: str | None = None
-        self._lines: weakref.WeakKeyDictionary[Feed, str | None] = weakref.WeakKeyDictionary()
-        self._epoch_feed: Callable[[], Feed | None] = lambda: None
+        self._lines: weakref.WeakKeyDictionary[LoaderIterator, str | None] = weakref.WeakKeyDictionary()
+        self._epoch_iterator: Callable[[], LoaderIterator | None] = lambda: None
         self._epoch_began_at = self._backwards_at_watch = 0
 
     # What a Trace and a diagnosis ask.
@@ -136,7 +138,7 @@ class Run:
 
     # The run as a whole.
 
-    def carry_out(self, execute: Callable[[], None]) -> Ending:
+    def run(self, execute: Callable[[], None]) -> RunResult:
         """Run the script, and return how it ended."""
         load_compiler()
         wrap_on_import("safetensors.torch", {"save_file": self._save_tensors})
@@ -151,17 +153,17 @@ class Run:
                     self.crashes.note(error.__context__)
                     with contextlib.suppress(Stop):
                         self._reach_the_end()
-                elif self.ending is None:
-                    self.ending = self._ending_by(behind_an_exit(error))
+                elif self.result is None:
+                    self.result = self._result_of(behind_an_exit(error))
             finally:
                 self.is_paused = True
                 self.watch.end()
         if os.getpid() != self._process:  # the script has forked, and this copy has come to its end
-            os._exit(int(self.ending is not None))
-        return self.conclude(self.ending or Ending(self.history.now()))
+            os._exit(int(self.result is not None))
+        return self.conclude(self.result or RunResult(self.history.now()))
 
     def _reach_the_end(self) -> None:
-        if self.ending is not None or os.getpid() != self._process:
+        if self.result is not None or os.getpid() != self._process:
             return
         if (error := self.crashes.given_up_for()) and (excuse := self.excuse(error, self.progressed_at)):
             self.stop(f"it ends early, because {excuse}")
@@ -171,30 +173,30 @@ class Run:
         if unseen is not None:
             self._thread_has_crashed(unseen)
         if self.updates.has_optimizer or self.history.backwards or not self.policy.has_started:
-            self.ending = self.ending or self._logged
+            self.result = self.result or self._logged
 
     def _look_at_what_was_caught(self, has_never_begun: bool = False) -> None:
         if (error := self.crashes.take_fatal(has_never_begun)) is not None:
-            self._logged = dataclasses.replace(self._ending_by(error), escape="the script catches this")
+            self._logged = dataclasses.replace(self._result_of(error), escape="the script catches this")
 
     def _thread_has_crashed(self, error: BaseException) -> None:
-        if self.ending is None and os.getpid() == self._process:
-            self.ending = dataclasses.replace(self._ending_by(error), escape="this is in another thread")
+        if self.result is None and os.getpid() == self._process:
+            self.result = dataclasses.replace(self._result_of(error), escape="this is in another thread")
 
-    def conclude(self, ending: Ending) -> Ending:
-        self.ending, self.is_paused = ending, True
-        self.ending = ending = self.settled(ending)
-        for follower in self.followers:
-            follower.run_ends(ending)
-        return ending
+    def conclude(self, result: RunResult) -> RunResult:
+        self.result, self.is_paused = result, True
+        self.result = result = self.settled(result)
+        for callback in self.callbacks:
+            callback.run_ends(result)
+        return result
 
     def stop(self, reason: str) -> NoReturn:
-        self.ending = self.ending or Ending(self.history.now(), reason)
+        self.result = self.result or RunResult(self.history.now(), reason)
         raise Stop
 
     def fail(self, error: Exception) -> NoReturn:
         """End the script for a fault that it would not have noticed itself."""
-        self.ending = self.ending or self._ending_by(error)
+        self.result = self.result or self._result_of(error)
         raise Stop
 
     def own_work(self) -> contextlib.AbstractContextManager[None]:
@@ -231,30 +233,30 @@ class Run:
             self.device.active(),
             self.device.fusing(),
             eagerly(),
-            fed(self._new_feed),
+            intercepting_loaders(self._new_iterator),
             patched([*replacing.patches(self), *self.crashes.patches(), modes_across_inference()]),
             register_module_module_registration_hook(self.networks.forget_contents),
             register_module_parameter_registration_hook(self.networks.forget_contents),
             self.calls.intercepted(),
             self.updates.noting_what_is_built(),
-            patched(patch for follower in self.followers for patch in follower.patches()),
-            self.events.observing(*self.followers, self.updates),
+            patched(patch for callback in self.callbacks for patch in callback.patches()),
+            self.events.observing(*self.callbacks, self.updates),
         ):
             yield
 
-    def _new_feed(self, loader: DataLoader, opening: Opening) -> Feed | None:
+    def _new_iterator(self, loader: DataLoader, opening: Opening) -> LoaderIterator | None:
         if self.is_paused or os.getpid() != self._process or (self.is_reading and self.is_own_thread()):
             return None
         if loader not in self._sources:
             self._sources[loader] = Source(loader)
         if self.is_own_thread():
             self.watch.end()  # or the workers would inherit it
-        return Feed(loader, self._sources[loader], self, opening)
+        return LoaderIterator(loader, self._sources[loader], self, opening)
 
-    def _tell(self, what: Callable[[Follower], None]) -> None:
+    def _tell(self, what: Callable[[LoopCallback], None]) -> None:
         with self.own_work():
-            for follower in list(self.followers):
-                what(follower)
+            for callback in list(self.callbacks):
+                what(callback)
 
     def _save_tensors(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.events.happening(Kind.SAVE, args[0] if args else None):
@@ -269,7 +271,7 @@ class Run:
             self.publish(False)
         self.beats, self.progressed_at = self.beats + 1, time.monotonic()
         self.policy.start()
-        if self.ending is not None:  # a bare `except` has swallowed the first Stop
+        if self.result is not None:  # a bare `except` has swallowed the first Stop
             raise Stop
         if self.policy.stop_at.passed:
             self.stop(OUT_OF_TIME)
@@ -289,80 +291,82 @@ class Run:
             self.is_reading = False
             self.updates.waited_s += time.monotonic() - started
 
-    def batch_for(self, feed: Feed) -> Any:
+    def batch_for(self, iterator: LoaderIterator) -> Any:
         if self.is_paused or os.getpid() != self._process:
-            return feed.take()
+            return iterator.take()
         is_own_thread = self.is_own_thread()
         if is_own_thread:
             self._beat()
             if self._sites_of_step:
                 self._end_watch()
-            self._decide_roles(feed)
-        if feed.served == feed.first:
-            self._begin_pass(feed)
+            self._decide_roles(iterator)
+        if iterator.served == iterator.first:
+            self._begin_pass(iterator)
         try:
-            batch = self.take(feed)
+            batch = self.take(iterator)
         except StopIteration:
-            self._end_pass(feed)
+            self._end_pass(iterator)
             raise
         except Exception as error:
             self.crashes.note(error)
             raise
-        self.recent.append((feed.source, feed.indices))
-        self.feed, self.batch = feed, batch
-        self._tell(lambda follower: follower.batch_is_given(feed, batch))
+        self.recent.append((iterator.source, iterator.indices))
+        self.iterator, self.batch = iterator, batch
+        self._tell(lambda callback: callback.batch_is_given(iterator, batch))
         if is_own_thread:
-            self.events.take_batch(feed)
-            if self.watches_everything or (self.watches_what_is_new and feed.source.role is None and feed.served == 1):
+            self.events.take_batch(iterator)
+            if self.watches_everything or (
+                self.watches_what_is_new and iterator.source.role is None and iterator.served == 1
+            ):
                 self.watch.begin(batch)
         return batch
 
-    def jumped(self, feed: Feed, batches: int) -> None:
+    def jumped(self, iterator: LoaderIterator, batches: int) -> None:
         history = self.history
         history.jumped_at = history.steps if history.jumped_at is None else history.jumped_at
         history.made_up_from = history.steps if history.is_real else history.made_up_from
         history.jumped_batches += batches
         history.cut_streams += not batches
-        if feed.is_counted:
-            began_at, served = self._epoch_began_at, feed.served - batches
-            per_batch = (history.epoch_steps or 0) / (feed.source.batch_count or 1) or (
+        if iterator.is_counted:
+            began_at, served = self._epoch_began_at, iterator.served - batches
+            per_batch = (history.epoch_steps or 0) / (iterator.source.batch_count or 1) or (
                 history.steps - began_at
             ) / served
             history.jumped_steps += (steps := round(batches * per_batch))
             history.steps += steps
 
-    def _begin_pass(self, feed: Feed) -> None:
-        self._lines[feed] = users_line(sys._getframe())
+    def _begin_pass(self, iterator: LoaderIterator) -> None:
+        self._lines[iterator] = users_line(sys._getframe())
         self.history.passes += 1
         self.updates.discount_time()
-        if feed.source.role is None:
+        if iterator.source.role is None:
             counts = self.history.calls, self.history.backwards
-            self._undecided.append(_Undecided(weakref.ref(feed), *counts, not self.is_own_thread()))
+            self._undecided.append(_Undecided(weakref.ref(iterator), *counts, not self.is_own_thread()))
         if not self.policy.is_replaying and self.is_own_thread():
             self.publish(False)
-        self._tell(lambda follower: follower.pass_begins(feed))
+        self._tell(lambda callback: callback.pass_begins(iterator))
 
-    def _end_pass(self, feed: Feed) -> None:
-        feed.has_ended = True
-        if self.feed is feed and feed.source.role is not None:
-            self.feed = self.batch = None
+    def _end_pass(self, iterator: LoaderIterator) -> None:
+        iterator.has_ended = True
+        if self.iterator is iterator and iterator.source.role is not None:
+            self.iterator = self.batch = None
 
-    def _decide_roles(self, asking: Feed | None) -> None:
+    def _decide_roles(self, asking: LoaderIterator | None) -> None:
         """A loader trains if backward follows its batches. That is known once the loop has come back for more."""
         history = self.history
         for waiting in list(self._undecided):
-            feed = waiting.feed()
-            if feed is None or feed.source.role is not None:
+            iterator = waiting.iterator()
+            if iterator is None or iterator.source.role is not None:
                 self._undecided.remove(waiting)
                 continue
             calls, has_trained = history.calls - waiting.calls, history.backwards > waiting.backwards
-            has_come_back = calls > 0 and feed is asking
-            if waiting.is_in_a_thread and feed.served > 1:
+            has_come_back = calls > 0 and iterator is asking
+            if waiting.is_in_a_thread and iterator.served > 1:
                 has_come_back = has_trained or (calls > 1 and not torch.is_grad_enabled())
             if has_come_back:
-                feed.source.role = "train" if has_trained else "val"
+                iterator.source.role = "train" if has_trained else "val"
                 self._end_watch()
-                self._tell(operator.methodcaller("role_is_known", feed))
+                self._tell(operator.methodcaller("role_is_known", iterator))
 
     # Calls.
 
@@ -378,7 +382,7 @@ class Run:
         call.is_evaluation = self._is_evaluation(call)
         if call.is_replayed and history.is_real:
             history.made_up_from = history.steps
-        self._tell(lambda follower: follower.call_begins(call))
+        self._tell(lambda callback: callback.call_begins(call))
         self._watch_if_new(call)
         trace = self.watch.trace
         cost_before = trace.cost if trace else 0.0
@@ -390,7 +394,7 @@ class Run:
             raise
         if not call.is_replayed:
             self._count_cost(call, trace.cost - cost_before if trace else None)
-        self._tell(lambda follower: follower.call_ends(call, output))
+        self._tell(lambda callback: callback.call_ends(call, output))
         if call.is_evaluation:
             output = self._evaluated(call, output)
         return output
@@ -419,7 +423,7 @@ class Run:
             is_new = call.site not in self._seen_sites and len(self._seen_sites) < _MOST_WATCHED_SITES
             is_new = is_new or (call.is_new and self.policy.is_replaying)
             if self.watches_everything or (self.watches_what_is_new and is_new and not call.is_replayed):
-                self.watch.begin(self.batch if self.feed else [*call.args, *call.kwargs.values()])
+                self.watch.begin(self.batch if self.iterator else [*call.args, *call.kwargs.values()])
         if self.watch.trace is not None:
             if not self._sites_of_step:
                 self._backwards_at_watch = self.history.backwards
@@ -431,13 +435,13 @@ class Run:
         self._sites_of_step.clear()
 
     def _is_evaluation(self, call: Call) -> bool:
-        role = self.feed.source.role if self.feed else None
+        role = self.iterator.source.role if self.iterator else None
         if role == "val":
             return True
         is_idle = not torch.is_grad_enabled()
-        if role == "train" and self.feed and not self.feed.has_ended:  # a teacher is called in every step
+        if role == "train" and self.iterator and not self.iterator.has_ended:  # a teacher is called in every step
             return is_idle and not call.module.training and call.module in self._trained()
-        return is_idle and (not call.module.training or self.feed is not None) and self.history.backwards > 0
+        return is_idle and (not call.module.training or self.iterator is not None) and self.history.backwards > 0
 
     def _trained(self) -> set[torch.nn.Module]:
         given = {name.rpartition(".")[0] for name in self.updates.given}
@@ -450,14 +454,14 @@ class Run:
         history.evaluation_s += call.seconds
         if history.validations[-1:] != [history.steps]:
             history.validations.append(history.steps)
-        if self.feed is None and not self.watches_everything:
+        if self.iterator is None and not self.watches_everything:
             self._end_watch()  # what follows may be an export, which must not be traced
         if history.made_up_from is None:
             return output
         rounds = len(history.validations)
         progress = self.least_progress + (1 - self.least_progress) * rounds / (rounds + _HALFWAY_ROUNDS)
         with debug.suppress(Exception), self.unwatched():
-            batch, position = (self.batch, self.feed.served) if self.feed else (None, 0)
+            batch, position = (self.batch, self.iterator.served) if self.iterator else (None, 0)
             output, has_moved = steered(output, batch, progress, position)
             self._was_steered |= has_moved
         return output
@@ -466,24 +470,28 @@ class Run:
 
     def differentiated(self) -> None:
         """Count an epoch at the first backward of each pass over the training loader."""
-        feed, history = self.feed, self.history
+        iterator, history = self.iterator, self.history
         self.crashes.note_training()
-        if feed is None or feed.is_counted or feed.source.role == "val":
+        if iterator is None or iterator.is_counted or iterator.source.role == "val":
             return
-        if history.epochs and self._lines.get(feed) != self._epoch_line and not self._has_epoch_ended():
+        if history.epochs and self._lines.get(iterator) != self._epoch_line and not self._has_epoch_ended():
             return
         if not history.epochs:
-            history.epoch_batches, history.stated_epochs = feed.source.batch_count, stated_epochs()
+            history.epoch_batches, history.stated_epochs = iterator.source.batch_count, stated_epochs()
             self._first_epoch = own_epoch()
         elif history.epochs == 1:
             history.epoch_steps = history.steps
-        feed.is_counted, self._epoch_line, self._epoch_feed = True, self._lines.get(feed), weakref.ref(feed)
+        iterator.is_counted, self._epoch_line, self._epoch_iterator = (
+            True,
+            self._lines.get(iterator),
+            weakref.ref(iterator),
+        )
         self._epoch_began_at = history.steps
         history.epochs += 1
 
     def _has_epoch_ended(self) -> bool:
-        feed = self._epoch_feed()
-        return feed is None or feed.has_ended
+        iterator = self._epoch_iterator()
+        return iterator is None or iterator.has_ended
 
     def stepped(self) -> None:
         if self.history.steps == 1:
@@ -493,9 +501,9 @@ class Run:
         self.calls.end_step()
         if self.updates.has_optimizer:  # otherwise this is inside backward, where no mode can be left
             self._end_watch()
-        self._tell(lambda follower: follower.step_ends())
+        self._tell(lambda callback: callback.step_ends())
         if self.history.steps >= (self.policy.spec.max_steps or math.inf):
-            self.ending = self.ending or Ending(self.history.now(), is_at_max_steps=True)
+            self.result = self.result or RunResult(self.history.now(), is_at_max_steps=True)
             raise Stop
         self._consider_replay()
 
@@ -508,10 +516,10 @@ class Run:
             return dataclasses.replace(now, epoch=self.history.epochs)
         return now
 
-    def _ending_by(self, error: BaseException) -> Ending:
+    def _result_of(self, error: BaseException) -> RunResult:
         if isinstance(error, EndlessPass):
             failure = StepFailure("hang", "it never ends", "", frames_above())
-            return Ending(self.history.now(), None, failure, "reading", endless=error, was_real=self.history.is_real)
+            return RunResult(self.history.now(), None, failure, "reading", endless=error, was_real=self.history.is_real)
         trace, history = self.watch.end() if self.is_own_thread() else None, self.history
         is_ours = isinstance(error, NotFinite)
         doing = "step" if is_ours else doing_at(error)
@@ -525,23 +533,23 @@ class Run:
         since = 0.0 if doing == "reading" else self.progressed_at  # workers read ahead
         if excuse := self.excuse(error, since) or _beyond_a_check(failure, self.device, self.machine):
             raised = failure.what if HELD_BACK in failure.text else failure
-            return Ending(history.now(), f"{excuse} ({failure.source or 'the script'} raised {raised})")
-        ending = Ending(self._moment_of(error), None, failure, doing, was_steered=self._was_steered)
-        ending.was_watched = trace is not None and came_through_a_watch(error)
-        ending.was_real = history.is_real
+            return RunResult(history.now(), f"{excuse} ({failure.source or 'the script'} raised {raised})")
+        result = RunResult(self._moment_of(error), None, failure, doing, was_steered=self._was_steered)
+        result.was_watched = trace is not None and came_through_a_watch(error)
+        result.was_real = history.is_real
         with patched([(self, "is_paused", True)] if self.is_own_thread() else []):
             if is_ours:
                 with debug.suppress(Exception):
-                    ending.divergence = divergence_of(history, self.batch)
+                    result.divergence = divergence_of(history, self.batch)
             if trace is not None and doing != "reading":
-                ending.diagnosis = diagnose(failure, trace, trace.batch)
-                ending.bound = trace.broken_limit and trace.provenance.bound(trace.broken_limit[0])
+                result.diagnosis = diagnose(failure, trace, trace.batch)
+                result.bound = trace.broken_limit and trace.provenance.bound(trace.broken_limit[0])
             elif self.device.is_refusal(failure):
-                ending.diagnosis = Diagnosis("device", failure.module, refusal=self.device.refusal_details(self.models))
-            is_proven = ending.diagnosis is not None and ending.diagnosis.cause != "other"
+                result.diagnosis = Diagnosis("device", failure.module, refusal=self.device.refusal_details(self.models))
+            is_proven = result.diagnosis is not None and result.diagnosis.cause != "other"
             if not (is_proven and (doing == "step" or self.device.is_refusal(failure))):
-                ending.doubt = doubt_about(error, doing, history, self._was_steered)
-        return ending
+                result.doubt = doubt_about(error, doing, history, self._was_steered)
+        return result
 
 
 class _OwnWork(contextlib.AbstractContextManager[None]):
@@ -552,7 +560,7 @@ class _OwnWork(contextlib.AbstractContextManager[None]):
         # A GPU reports the fault of an earlier kernel, or that it is full, to whoever uses it next.
         if isinstance(error, Exception) and not isinstance(error, ConfigError) and "CUDA" not in str(error):
             run, trace = self._run, "".join(traceback.format_exception(error))
-            run.ending = run.ending or Ending(run.history.now(), "preflight itself failed", own_failure=trace)
+            run.result = run.result or RunResult(run.history.now(), "preflight itself failed", own_failure=trace)
             raise Stop from None
 
 

@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 
 from preflight._core import debug
 from preflight._device.footprint import Footprint
+from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call
-from preflight._loop.ending import Ending
-from preflight._loop.feeds import Feed
-from preflight._loop.follower import Follower
+from preflight._loop.loader_iterator import LoaderIterator
 from preflight._loop.run import Run
+from preflight._loop.run_result import RunResult
 from preflight._step.bounds import Bound
 from preflight._step.failures import NotFinite
 from preflight._tensors.packing import pack, unpack
@@ -25,7 +25,7 @@ _MOST_CAPTURED = 4  # calls of one trial
 
 
 @dataclass(frozen=True)
-class Order:
+class TrialSpec:
     packed_batch: bytes
     seed: int
     is_watched: bool = False
@@ -36,80 +36,85 @@ class Order:
 
 
 @dataclass
-class Result:
-    ending: Ending | None = None  # None if the batch has passed
+class TrialRecord:
+    result: RunResult | None = None  # None if the batch has passed
     bounds: list[Bound] = field(default_factory=list)
     calls: list[tuple[str, bytes]] = field(default_factory=list)  # each module's name, and its packed arguments
     footprints: dict[str, Footprint] = field(default_factory=dict)  # on a simulated GPU: training's and validation's
 
 
-class Trials(Follower):
+class Trials(LoopCallback):
     """Takes a run over at the first batch of a loader. It serves orders until one fails, and then ends the process."""
 
-    def __init__(self, run: Run, feed: Feed, connection: Connection, is_forked: bool) -> None:
-        self._run, self._source, self._connection, self._is_forked = run, feed.source, connection, is_forked
-        self._order: Order | None = None
-        self._result = Result()
+    def __init__(self, run: Run, iterator: LoaderIterator, connection: Connection, is_forked: bool) -> None:
+        self._run, self._source, self._connection, self._is_forked = run, iterator.source, connection, is_forked
+        self._spec: TrialSpec | None = None
+        self._trial_record = TrialRecord()
         self._ahead: int | None = None  # how many batches the loop holds that it has not used
         self._given = self._calls = self._steps = 0
-        self._left: set[int] = set()  # the feeds, by id, whose workers are another process's
-        run.followers, run.take, run.watches_what_is_new = [self], self._take, False
+        self._left: set[int] = set()  # the iterators, by id, whose workers are another process's
+        run.callbacks, run.take, run.watches_what_is_new = [self], self._take, False
         if run.memory:
-            run.followers.insert(0, run.memory)
+            run.callbacks.insert(0, run.memory)
         run.policy.lift()
         run.publish = lambda _: None
 
     def call_begins(self, call: Call) -> None:
-        order, name = self._order, self._run.names.get(call.module)
-        self._ahead = self._given - 1 if self._ahead is None and order else self._ahead
-        if order and order.captures_calls and name is not None and len(self._result.calls) < _MOST_CAPTURED:
+        spec, name = self._spec, self._run.names.get(call.module)
+        self._ahead = self._given - 1 if self._ahead is None and spec else self._ahead
+        if spec and spec.captures_calls and name is not None and len(self._trial_record.calls) < _MOST_CAPTURED:
             with debug.suppress(Exception), self._run.unwatched(), self._run.device.suspended():
-                self._result.calls.append((name, pack([list(call.args), call.kwargs])))
+                self._trial_record.calls.append((name, pack([list(call.args), call.kwargs])))
 
-    def run_ends(self, ending: Ending) -> None:
-        self._result.ending = ending
+    def run_ends(self, result: RunResult) -> None:
+        self._trial_record.result = result
         self._answer()
         os._exit(0)
 
-    def _take(self, feed: Feed) -> Any:
-        if self._is_forked and id(feed) not in self._left:
-            self._left.add(id(feed))
-            feed.leave_workers()
-        run, is_ours = self._run, feed.source is self._source
-        uses = self._order.uses if self._order else 1
+    def _take(self, iterator: LoaderIterator) -> Any:
+        if self._is_forked and id(iterator) not in self._left:
+            self._left.add(id(iterator))
+            iterator.leave_workers()
+        run, is_ours = self._run, iterator.source is self._source
+        uses = self._spec.uses if self._spec else 1
         is_used = run.history.calls > self._calls and self._given >= (self._ahead or 0) + uses
-        if self._order and is_used and (is_ours or self._source.role == "val"):  # a validation may stop at one batch
+        if self._spec and is_used and (is_ours or self._source.role == "val"):  # a validation may stop at one batch
             self._require_finite_gradients()
             self._answer()
-            self._order = None
+            self._spec = None
         if not is_ours:
-            return feed.take_without_workers() if self._is_forked else feed.take()
-        if self._order is None:
-            self._order = self._next_order()
+            return iterator.take_without_workers() if self._is_forked else iterator.take()
+        if self._spec is None:
+            self._spec = self._next_spec()
         elif self._given > _MOST_AHEAD:
             run.stop("the loop does not use its batches as it gets them")
         self._given += 1
-        feed.served += 1
+        iterator.served += 1
         with run.unwatched():
-            return unpack(self._order.packed_batch)
+            return unpack(self._spec.packed_batch)
 
-    def _next_order(self) -> Order:
+    def _next_spec(self) -> TrialSpec:
         run = self._run
         with run.paused():
             try:
-                order: Order = self._connection.recv()
+                spec: TrialSpec = self._connection.recv()
             except EOFError:
                 self._leave()
-        self._result, self._given, self._calls, self._steps = Result(), 0, run.history.calls, run.history.steps
+        self._trial_record, self._given, self._calls, self._steps = (
+            TrialRecord(),
+            0,
+            run.history.calls,
+            run.history.steps,
+        )
         run.watch.end()
         if run.memory:
             run.memory.take_highest()  # those are of what came before
-        run.watches_everything, run.watch.seeks_nonfinite = order.is_watched, order.seeks_nonfinite
-        seed_globals(order.seed)
-        return order
+        run.watches_everything, run.watch.seeks_nonfinite = spec.is_watched, spec.seeks_nonfinite
+        seed_globals(spec.seed)
+        return spec
 
     def _require_finite_gradients(self) -> None:
-        if self._order and self._order.accumulates and self._run.history.steps == self._steps:
+        if self._spec and self._spec.accumulates and self._run.history.steps == self._steps:
             try:
                 self._run.updates.require_finite_gradients()
             except NotFinite as error:
@@ -117,10 +122,10 @@ class Trials(Follower):
 
     def _answer(self) -> None:
         self._run.watch.end()
-        self._result.bounds = list(self._run.watch.take_bounds())
-        self._result.footprints = self._run.memory.take_highest() if self._run.memory else {}
+        self._trial_record.bounds = list(self._run.watch.take_bounds())
+        self._trial_record.footprints = self._run.memory.take_highest() if self._run.memory else {}
         try:
-            self._connection.send_bytes(pickle.dumps(self._result))
+            self._connection.send_bytes(pickle.dumps(self._trial_record))
         except OSError as error:
             debug.record(error)
             self._leave()

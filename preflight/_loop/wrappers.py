@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call
-from preflight._loop.follower import Follower
 from preflight._loop.replicas import Replicas
 from preflight._loop.run import Run
 from preflight._step.events import Event, Kind
@@ -35,7 +35,7 @@ class Host(Protocol):
     def meet(self, what: str) -> None: ...
 
 
-class Wrappers(Follower):
+class Wrappers(LoopCallback):
     """Ranks meet wherever DDP would communicate, in replayed steps too. So a rank may compute what another replays."""
 
     kinds = frozenset({Kind.BACKWARD})

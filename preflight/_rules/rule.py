@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from preflight._core.failure import Failure
 from preflight._core.finding import Finding
-from preflight._loop.follower import Follower
+from preflight._loop.callback import LoopCallback
 from preflight._loop.run import Run
 from preflight._rules.catalogue import parse_page
 from preflight._stages.evidence import Evidence
@@ -38,7 +38,7 @@ class Rule:
         self.code = module.rpartition(".")[2].replace("_", "-")
         self.remedy = parse_page(self.code, sys.modules[module].__doc__).remedy
         self.needs = needs if isinstance(needs, tuple) else (needs,)
-        self.watchers: list[Callable[[Run], Follower]] = []
+        self.watchers: list[Callable[[Run], LoopCallback]] = []
         self.checks: _Functions = defaultdict(list)
         self.explainers: _Functions = defaultdict(list)
         self.last_resorts: _Functions = defaultdict(list)

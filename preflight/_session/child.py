@@ -59,7 +59,7 @@ def main(channel: int, lifeline: int, stacks: int, scratch: str) -> None:
         elif request.config.script:
             check_script(request.config, connection, scratch)
         else:
-            _carry_out(request, EventSink(send))
+            _check_config(request, EventSink(send))
     except ConfigError as error:
         send(("refused", (str(error),)))
     except KeyboardInterrupt:  # which the user's code may raise without any signal
@@ -76,7 +76,7 @@ def main(channel: int, lifeline: int, stacks: int, scratch: str) -> None:
     os._exit(0)
 
 
-def _carry_out(request: RunRequest, sink: EventSink) -> None:
+def _check_config(request: RunRequest, sink: EventSink) -> None:
     from preflight._ranks import launch
     from preflight._ranks.group import joined
     from preflight._rules.system import environment

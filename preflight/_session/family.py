@@ -1,6 +1,6 @@
 """Follow a script into the processes that it starts, and start the ranks that a launcher would have.
 
-Each such process is given the same errand as the first, but lies dormant until it is known to be a rank. Rank 0 then
+Each such process is given the same task as the first, but lies dormant until it is known to be a rank. Rank 0 then
 takes the first process's connection over, and tells of the whole job. The other ranks tell only rank 0.
 """
 
@@ -25,16 +25,16 @@ import torch.distributed as dist
 from preflight._core import debug
 from preflight._core.event_sink import EventSink
 from preflight._core.settings import Script, Settings
-from preflight._loop.ending import Ending
 from preflight._loop.rank import Rank
 from preflight._loop.run import Run
+from preflight._loop.run_result import RunResult
 from preflight._ranks import joining, starts
 from preflight._ranks.starts import Seat
 from preflight._session.handover import Deputy, Handover
 from preflight._sources.live.loaders import readable
 from preflight._sources.script import execute
 from preflight._stages.device import choose_scripts_device
-from preflight._stages.script.launch import Errand, Launch
+from preflight._stages.script.launch import ChildTask, Launch
 from preflight._system import local_ranks
 from preflight._system.containment.contain import Containment
 from preflight._system.fork_server import ForkServer
@@ -55,7 +55,7 @@ class _Ticket:
     settings: Settings
     script: Script
     containment: Containment
-    errand: bytes
+    task: bytes
     folder: str
     first_process: int
     stated_size: int | None  # of the job, by the config or a launcher
@@ -67,17 +67,17 @@ class _Followed:
 
     function: Callable[..., Any]
     ticket: str
-    meetings: str
+    collective_log: str
     number: int
     seat: Seat | None
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         work = functools.partial(self.function, *args, **kwargs)
-        set_up(self.ticket).follow(work, self.meetings, self.number, self.seat)
+        set_up(self.ticket).follow(work, self.collective_log, self.number, self.seat)
 
 
 class _Dismissed(BaseException):
-    """Ends the errand of a process that has nothing to report."""
+    """Ends the task of a process that has nothing to report."""
 
 
 class _Member:
@@ -87,7 +87,7 @@ class _Member:
         self._ticket, self._launch, self._handover = ticket, launch, handover
         self._deputy = Deputy(ticket.folder)
         self._process: int | None = os.getpid() if handover else None
-        self._meetings = ""
+        self._collective_log = ""
         self._seat: Seat | None = None
         self._run: Run | None = None
         self._rank: Rank | None = None
@@ -105,26 +105,26 @@ class _Member:
         run = self._run
         if run is None or self._rank is None or os.getpid() != self._process or self._rank.is_tried:
             return False
-        if run.is_told_elsewhere and run.is_own_thread():
+        if run.is_reported_by_rank_0 and run.is_own_thread():
             run.stop("it starts a second set of processes, and only the first is followed")
         return not run.history.steps
 
     def followed(self, function: Callable[..., Any], seat: Seat | None) -> Callable[..., Any]:
         self._started += 1
-        return _Followed(function, self._ticket_path, self._meetings_path, self._started, seat)
+        return _Followed(function, self._ticket_path, self._collective_log_path, self._started, seat)
 
     def preamble(self) -> str:
         return _PREAMBLE.format(packages=_PACKAGES, ticket=self._ticket_path)
 
     def command_for(self, script: Script, seat: Seat) -> list[str]:
         self._started += 1
-        arguments = dataclasses.astuple(script), self._meetings_path, seat.index, seat.count
+        arguments = dataclasses.astuple(script), self._collective_log_path, seat.index, seat.count
         return [sys.executable, "-c", f"{self.preamble()}.follow_script(*{arguments!r})"]
 
     @property
-    def _meetings_path(self) -> str:
-        return self._meetings or os.path.join(
-            self._ticket.folder, f"meetings-{self._handover and self._handover.count}"
+    def _collective_log_path(self) -> str:
+        return self._collective_log or os.path.join(
+            self._ticket.folder, f"collectives-{self._handover and self._handover.count}"
         )
 
     @property
@@ -139,16 +139,16 @@ class _Member:
 
     # Being a process that the script has started.
 
-    def follow_script(self, script: tuple[Any, ...], meetings: str, index: int, count: int) -> None:
+    def follow_script(self, script: tuple[Any, ...], collective_log: str, index: int, count: int) -> None:
         if sys.path[0] == "":  # of `python -c`
             del sys.path[0]
-        self.follow(functools.partial(execute, Script(*script)), meetings, index, Seat(index, count))
+        self.follow(functools.partial(execute, Script(*script)), collective_log, index, Seat(index, count))
 
-    def follow(self, work: Callable[[], Any], meetings: str, number: int, seat: Seat | None) -> None:
-        """Do the errand on this process's share of the script. Returns only if the script is to go on."""
+    def follow(self, work: Callable[[], Any], collective_log: str, number: int, seat: Seat | None) -> None:
+        """Do the task on this process's share of the script. Returns only if the script is to go on."""
         parent, state, escaped = self._run, torch.get_rng_state(), list[BaseException]()
         self._process, self._handover, self._deputy = os.getpid(), None, Deputy(self._ticket.folder)
-        self._meetings, self._seat, self._is_awake, self._start_others = meetings, seat, False, None
+        self._collective_log, self._seat, self._is_awake, self._start_others = collective_log, seat, False, None
 
         def carry_on(_: Sequence[str]) -> None:
             assert self._run is not None
@@ -168,8 +168,8 @@ class _Member:
         first = self._ticket.first_process
         launch = dataclasses.replace(self._launch, execute=carry_on, around=self.around, again=self._deputy.again)
         try:
-            errand: Errand = pickle.loads(self._ticket.errand)
-            errand(dataclasses.replace(launch, device=device, first_process=first), self._deputy)  # type: ignore[arg-type]
+            task: ChildTask = pickle.loads(self._ticket.task)
+            task(dataclasses.replace(launch, device=device, first_process=first), self._deputy)  # type: ignore[arg-type]
         except _Dismissed:
             pass
         except Exception as error:
@@ -182,9 +182,9 @@ class _Member:
             raise escaped[0]
 
     def _leave(self) -> None:
-        assert self._run is not None and self._run.ending is not None
-        self._deputy.hand_back(self._run.history, self._run.ending)
-        if not self._run.ending.is_finished:
+        assert self._run is not None and self._run.result is not None
+        self._deputy.hand_back(self._run.history, self._run.result)
+        if not self._run.result.is_finished:
             _exit_quietly()
 
     # The run.
@@ -192,14 +192,14 @@ class _Member:
     @contextlib.contextmanager
     def around(self, run: Run, more_args: Sequence[str]) -> Iterator[None]:
         self._run, self._rank = run, (rank := Rank(run, self._ticket.stated_size))
-        run.followers += rank.followers
+        run.callbacks += rank.callbacks
         blame = run.excuse
         run.excuse, run.settled = lambda error, since: blame(error, since) or rank.excuse(error), self._settled
         if self._handover:
             self._prepare_ranks(run, more_args)
         elif self._seat:
             self._wake(self._seat.index)
-            rank.take_seat(self._seat.index, self._seat.count, self._meetings)
+            rank.take_seat(self._seat.index, self._seat.count, self._collective_log)
         else:
             run.is_paused = True
         yield
@@ -226,7 +226,7 @@ class _Member:
         if not self._is_awake:
             self._is_awake, self._run.is_paused = True, False
             if rank or not self._deputy.take_over():
-                self._run.followers[:] = self._rank.followers
+                self._run.callbacks[:] = self._rank.callbacks
 
     def _join(self, joins: joining.Joining) -> str | None:
         if self._rank is None or os.getpid() != self._process or self._rank.is_tried:
@@ -238,27 +238,27 @@ class _Member:
         is_among_strangers = self._handover is not None and not self._started and joins.size > 1
         if is_among_strangers:
             self._ticket.containment.admit_other_ranks()
-        self._rank.join(joins.rank, joins.size, None if is_among_strangers else self._meetings_path)
+        self._rank.join(joins.rank, joins.size, None if is_among_strangers else self._collective_log_path)
         self._joins += 1
-        return None if is_among_strangers else f"{self._meetings_path}-store-{self._joins}"
+        return None if is_among_strangers else f"{self._collective_log_path}-store-{self._joins}"
 
     def _lacks_nccl(self) -> bool:
         device = self._run.device if self._run else self._launch.device
         return device is not None and device.simulated
 
-    def _settled(self, ending: Ending) -> Ending:
+    def _settled(self, result: RunResult) -> RunResult:
         assert self._rank is not None and self._run is not None
         if self._rank.is_tried:
-            return ending
+            return result
         if self._handover:
-            return self._handover.settled(self._rank.settled(ending, waits=True))
+            return self._handover.settled(self._rank.settled(result, waits=True))
         if not self._is_awake:
             raise _Dismissed
-        ending = self._rank.settled(ending, waits=self._deputy.is_in_charge)
-        has_only_prepared = ending.is_finished and not (self._run.history.steps or self._rank.has_joined)
+        result = self._rank.settled(result, waits=self._deputy.is_in_charge)
+        has_only_prepared = result.is_finished and not (self._run.history.steps or self._rank.has_joined)
         if self._deputy.is_in_charge and not has_only_prepared:
-            return ending
-        if not ending.is_finished:
+            return result
+        if not result.is_finished:
             _exit_quietly()
         raise _Dismissed
 
@@ -267,12 +267,12 @@ _members: dict[str, _Member] = {}
 
 
 def lead(
-    launch: Launch, errand: Errand, connection: Connection, folder: str, clean: ForkServer | None = None
+    launch: Launch, task: ChildTask, connection: Connection, folder: str, clean: ForkServer | None = None
 ) -> Launch:
-    """Return the launch with which the script's first process does an errand that its rank 0 may take over."""
+    """Return the launch with which the script's first process does a task that its rank 0 may take over."""
     size = launch.settings.machine.world_size or local_ranks.launchers_size()
-    errand_bytes = pickle.dumps(errand)
-    ticket = _Ticket(launch.settings, launch.script, launch.containment, errand_bytes, folder, os.getpid(), size)
+    task_bytes = pickle.dumps(task)
+    ticket = _Ticket(launch.settings, launch.script, launch.containment, task_bytes, folder, os.getpid(), size)
     member = _members[os.path.join(folder, "ticket")] = _Member(ticket, launch, Handover(folder, connection, clean))
     return dataclasses.replace(launch, around=member.around)
 

@@ -11,9 +11,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from preflight._core import debug
-from preflight._loop.ending import Ending
 from preflight._loop.history import History
 from preflight._loop.run import Run
+from preflight._loop.run_result import RunResult
 from preflight._session.channel import start_again
 from preflight._system.fork_server import Fork, ForkServer
 from preflight._system.lifeline import is_alive
@@ -37,46 +37,46 @@ class Handover:
         listener.listen()
         threading.Thread(target=self._serve, args=(listener, run), name="preflight-handover", daemon=True).start()
 
-    def settled(self, ending: Ending) -> Ending:
+    def settled(self, result: RunResult) -> RunResult:
         """Wait until the connection is back, and return how the script has ended."""
         with self._is_out:
-            if self._is_lost and ending.is_finished:
-                return Ending(ending.moment, "the process of its rank 0 has died")
-        return ending
+            if self._is_lost and result.is_finished:
+                return RunResult(result.moment, "the process of its rank 0 has died")
+        return result
 
     def _serve(self, listener: socket.socket, run: Run) -> None:
         while True:
             channel, _ = listener.accept()
             with self._is_out, channel, Connection(os.dup(channel.fileno())) as deputy:
-                if run.ending is not None or run.history.steps:
+                if run.result is not None or run.history.steps:
                     continue
                 run.is_paused = True
                 socket.send_fds(channel, [b"h"], [each.fileno() for each in (self._connection, self._clean) if each])
                 self._take_back(deputy, run)
 
     def _take_back(self, deputy: Connection, run: Run) -> None:
-        history, ending = _last_words(deputy)
-        if ending is not None and not ending.is_finished and self._clean:
+        history, result = _last_words(deputy)
+        if result is not None and not result.is_finished and self._clean:
             self._connection.send(("finished", ()))
             os._exit(0)
-        self._is_lost, run.is_told_elsewhere = ending is None, ending is None or history.steps > 0
-        if run.is_told_elsewhere:
+        self._is_lost, run.is_reported_by_rank_0 = result is None, result is None or history.steps > 0
+        if run.is_reported_by_rank_0:
             vars(run.history).update(vars(history))  # what follows may rest on what was made up there
             run.policy.start()
         self.count += 1
-        run.is_paused = run.ending is not None
+        run.is_paused = run.result is not None
         with debug.suppress(OSError):
             deputy.send(None)
 
 
-def _last_words(deputy: Connection) -> tuple[History, Ending | None]:
+def _last_words(deputy: Connection) -> tuple[History, RunResult | None]:
     """Wait for the rank's end. Its workers may keep the connection open after it has died."""
     with debug.suppress(EOFError, OSError):
         pid = deputy.recv()
         while not deputy.poll(_LOOK_S):
             if not is_alive(pid):
                 return History(), None
-        words: tuple[History, Ending] = deputy.recv()
+        words: tuple[History, RunResult] = deputy.recv()
         return words
     return History(), None
 
@@ -110,17 +110,17 @@ class Deputy:
             self._connection.send(message)
         return True
 
-    def hand_back(self, history: History, ending: Ending) -> None:
+    def hand_back(self, history: History, result: RunResult) -> None:
         if self._first:
             with debug.suppress(EOFError, OSError):  # the first process has ended the check
-                self._first.send((history, ending))
+                self._first.send((history, result))
                 self._first.recv()
 
     def give_up(self, trace: str) -> None:
         """End the check for a failure of preflight's own."""
         if self._clean:
             self.send(("failed", (trace,)))
-            self.hand_back(History(), Ending(History().now(), "preflight itself failed"))
+            self.hand_back(History(), RunResult(History().now(), "preflight itself failed"))
 
     def send(self, message: Any) -> None:
         (self._connection.send if self._connection else self._unsent.append)(message)
@@ -129,7 +129,7 @@ class Deputy:
         return getattr(vars(self).get("_connection"), name)
 
     @contextlib.contextmanager
-    def again(self, layer: str, errand: Any) -> Iterator[Fork]:
+    def again(self, layer: str, task: Any) -> Iterator[Fork]:
         assert self._clean is not None
-        with start_again(self._clean, layer, errand) as fork:
+        with start_again(self._clean, layer, task) as fork:
             yield fork

@@ -52,7 +52,7 @@ def _check(launch: Launch, connection: Connection) -> None:
         os.kill(launch.first_process or os.getpid(), signal.SIGKILL)
         os._exit(0)
 
-    ScriptCheck(launch, EventSink(send), abandon).carry_out()
+    ScriptCheck(launch, EventSink(send), abandon).run()
 
 
 def bench_script(config: Config, sink: EventSink, scratch: str, options: BenchOptions) -> None:
@@ -82,7 +82,7 @@ def _launched(config: Config, scratch: str) -> Iterator[tuple[Launch, ForkServer
     os.environ.setdefault("MPLBACKEND", "Agg")  # a plot's window would wait for somebody to close it
     clean = split_off()
     if isinstance(clean, Connection):
-        _run_errand(config, scratch, clean)
+        _run_task(config, scratch, clean)
     with contextlib.closing(clean):
         launch = _contained(config, scratch, FIRST_LAYER)
         launch.again = functools.partial(start_again, clean)
@@ -102,14 +102,14 @@ def _contained(config: Config, scratch: str, layer: str) -> Launch:
     return Launch(config.settings, script, containment, functools.partial(execute, script), readable)
 
 
-def _run_errand(config: Config, scratch: str, connection: Connection) -> NoReturn:
+def _run_task(config: Config, scratch: str, connection: Connection) -> NoReturn:
     try:
-        layer, errand = connection.recv()
+        layer, task = connection.recv()
         launch = _contained(config, scratch, layer)
         from preflight._session.family import lead
 
-        errand = pickle.loads(errand)
-        errand(lead(launch, errand, connection, tempfile.mkdtemp(dir=scratch)), connection)
+        task = pickle.loads(task)
+        task(lead(launch, task, connection, tempfile.mkdtemp(dir=scratch)), connection)
     except BaseException as error:  # whoever waits takes the exit code for the answer
         debug.record(error)
         os._exit(1)

@@ -41,14 +41,14 @@ _FORCED = {"PREFLIGHT": "0", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8
 
 
 @dataclass
-class RunResult:
+class CheckResult:
     report: Report
     interrupt: int | None = None  # the signal's number
     own_failure: str | None = None
     is_shown_elsewhere: bool = False  # by rank 0
 
 
-def supervise(request: RunRequest, show_progress: ShowProgress | None = None, show_output: bool = False) -> RunResult:
+def supervise(request: RunRequest, show_progress: ShowProgress | None = None, show_output: bool = False) -> CheckResult:
     report_builder = ReportBuilder(request.config.settings.checks, show_progress)
     is_script = request.config.script is not None
     with (
@@ -60,7 +60,7 @@ def supervise(request: RunRequest, show_progress: ShowProgress | None = None, sh
             child.connection.send(request)
         ending = _listen(child, report_builder, interrupts)
         if report_builder.settled:
-            return RunResult(
+            return CheckResult(
                 report_builder.report(), None, report_builder.own_failure, is_shown_elsewhere=report_builder.rank > 0
             )
         if interrupts:
@@ -69,7 +69,7 @@ def supervise(request: RunRequest, show_progress: ShowProgress | None = None, sh
             _report_loss(child, report_builder, ending, str(request.config.folder), scratch)
     if is_script:
         report_builder.output(child.output.decode(errors="replace"))
-    return RunResult(report_builder.report(), interrupts[0] if interrupts else None, report_builder.own_failure)
+    return CheckResult(report_builder.report(), interrupts[0] if interrupts else None, report_builder.own_failure)
 
 
 @dataclass

@@ -13,8 +13,8 @@ from preflight._core.errors import BatchUnavailable
 from preflight._data.batches import Batches
 from preflight._data.columns import Column
 from preflight._stages.collated import CollatedPass
-from preflight._supervision.arrays import arrays_of
-from preflight._supervision.classes import ClassCounts, Labels, count_classes
+from preflight._targets.arrays import arrays_of
+from preflight._targets.classes import ClassCounts, Labels, count_classes
 
 
 def counts_of(

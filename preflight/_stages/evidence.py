@@ -17,10 +17,10 @@ from preflight._data.split import Split
 from preflight._device.device import Device
 from preflight._loop.accounts import Account
 from preflight._loop.divergence import Divergence
-from preflight._loop.ending import Doing, Ending
 from preflight._loop.endless import EndlessPass
 from preflight._loop.history import Moment
 from preflight._loop.run import Run
+from preflight._loop.run_result import Doing, RunResult
 from preflight._search.bisector import Fault
 from preflight._search.traits import Trait
 from preflight._stages.aliasing import Aliasing
@@ -38,17 +38,17 @@ from preflight._step.losses import LossDoubt
 from preflight._step.movement import Moves, Stillness
 from preflight._step.runner import StepRunner
 from preflight._step.trace import Place, Trace
-from preflight._supervision.classes import ClassCounts, Labels
-from preflight._supervision.endings import Endings
-from preflight._supervision.layout import Layout
-from preflight._supervision.lesson import Lesson
-from preflight._supervision.sight import Sight
-from preflight._supervision.tally import Tally
-from preflight._supervision.vocabulary import Vocabulary
 from preflight._system.containment.contain import Containment
+from preflight._targets.attention import AttentionProbe
+from preflight._targets.classes import ClassCounts, Labels
+from preflight._targets.endings import Endings
+from preflight._targets.layout import Layout
+from preflight._targets.tally import Tally
+from preflight._targets.token_targets import TokenTargets
+from preflight._targets.vocabulary import Vocabulary
 
 _TRAIN = ("train",)
-_Follower = TypeVar("_Follower")
+_Callback = TypeVar("_Callback")
 
 
 @dataclass
@@ -380,15 +380,15 @@ class ScriptRan(Evidence):
     """The script's run is over, at its end or before."""
 
     run: Run
-    ending: Ending
+    result: RunResult
     settings: Settings
     containment: Containment
 
     EXCUSED_BY = ("script",)
     ABSENCE = "the script was not run to its end"
 
-    def follower(self, kind: type[_Follower]) -> _Follower:
-        return next(each for each in self.run.followers if isinstance(each, kind))
+    def callback(self, kind: type[_Callback]) -> _Callback:
+        return next(each for each in self.run.callbacks if isinstance(each, kind))
 
 
 @dataclass
@@ -414,7 +414,7 @@ class Resumed(Evidence):
     """A second run of the script was cut off after a checkpoint, and a third was started on its files."""
 
     run: Run  # the first, which was not cut off
-    ending: Ending
+    result: RunResult
     cut: Account
     resumed: Account
     more_args: tuple[str, ...] | None  # None if it was started unchanged
@@ -490,8 +490,8 @@ class OfTraining(OfSteps):
 class Taught(OfTraining):
     """A step has been watched for what its loss asks of the model."""
 
-    lesson: Lesson | None  # None for a model that takes no tokens
-    sight: Sight | None
+    token_targets: TokenTargets | None  # None for a model that takes no tokens
+    attention: AttentionProbe | None
     labels: Labels | None
 
 
@@ -502,7 +502,7 @@ class TokensCounted(OfTraining):
     tally: Tally
     vocabulary: Vocabulary
     layout: Layout | None
-    lesson: Lesson | None  # None where no step was run, and the fields were known by their names
+    token_targets: TokenTargets | None  # None where no step was run, and the fields were known by their names
     predicts_next: bool
     has_targets: bool = False
     endings: Endings | None = None

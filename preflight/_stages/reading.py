@@ -222,12 +222,12 @@ def _scan_once(
     split: Split, deadline: Deadline, digests: bool, share: tuple[int, int], saving: Deadline | None
 ) -> Scan:
     try:
-        (done := Scan(split, deadline, digests, share, saving)).carry_out()
+        (done := Scan(split, deadline, digests, share, saving)).read_all()
     except Unsendable as unsendable:
         split.sink.observe(evidence.NotSent(split, unsendable.failure, unsendable.unpickling))
         split.pools.method = "fork"  # so that the samples can still be checked
         split.pools.use(split.pools.for_scanning())
-        (done := Scan(split, deadline, digests, share, saving)).carry_out()
+        (done := Scan(split, deadline, digests, share, saving)).read_all()
     return done
 
 

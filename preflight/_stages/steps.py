@@ -197,7 +197,7 @@ class StepChecks(Trials):
         self.runner.reset()
 
     def _passes_with_others(self, size: int) -> bool:
-        """A NaN in a tiny batch may come from its samples, as when no token is masked. Witnesses judge that."""
+        """A NaN in a tiny batch may come from its samples, as when no token is masked. The edge cases judge that."""
         others = typical_samples(self.data.batches)[: 8 * size].tolist()
         chunks = (others[start : start + size] for start in range(0, len(others), size))
         return all(self._trial(chunk, self.bisector.new_seed()) is None for chunk in chunks if len(chunk) == size)

@@ -29,18 +29,18 @@ from preflight._step.cost import TOO_COSTLY, can_probe
 from preflight._step.operations import IndexGuard
 from preflight._step.runner import StepRunner
 from preflight._step.trace import Trace
-from preflight._supervision.added_tokens import frozen_new_rows
-from preflight._supervision.arrays import Arrays, arrays_of
-from preflight._supervision.classes import Labels, find_labels
-from preflight._supervision.endings import endings_of
-from preflight._supervision.layout import Layout, usual_layout
-from preflight._supervision.lesson import Lesson, learn
-from preflight._supervision.preview import preview
-from preflight._supervision.rows import Rows
-from preflight._supervision.sight import Sight, probe_sight
-from preflight._supervision.tally import Tally, tally_batches
-from preflight._supervision.vocabulary import Vocabulary, find_vocabulary
-from preflight._supervision.watch import Around, Seen, Watch
+from preflight._targets.added_tokens import frozen_new_rows
+from preflight._targets.arrays import Arrays, arrays_of
+from preflight._targets.attention import AttentionProbe, probe_attention
+from preflight._targets.classes import Labels, find_labels
+from preflight._targets.endings import endings_of
+from preflight._targets.layout import Layout, usual_layout
+from preflight._targets.preview import preview
+from preflight._targets.rows import Rows
+from preflight._targets.tally import Tally, tally_batches
+from preflight._targets.token_targets import TokenTargets, learn
+from preflight._targets.vocabulary import Vocabulary, find_vocabulary
+from preflight._targets.watch import Around, Seen, Watch
 
 MOST_WATCHED = 4  # steps, in search of one with both targets and padding
 _PROBE_ROWS = 4  # a probe is half a dozen calls on two rows, which cost about as much as a step on so many
@@ -51,30 +51,30 @@ _LEAST_FOR_A_VOCABULARY = 0.9  # a head with about as many classes as the embedd
 class Supervision:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self.lesson: Lesson | None = None
+        self.token_targets: TokenTargets | None = None
         self.labels: Labels | None = None
         self.has_watched = False
         self.stepped = Tally()  # the rows of the watched steps
         self.is_probe_due = False
         self._head: torch.nn.Module | None = None
-        self._sight: Sight | None = None
+        self._attention: AttentionProbe | None = None
         self._new_rows: set[int] = set()
         self._first_loss: float | None = None
 
     @property
     def has_learnt_all(self) -> bool:
         """Return whether a further step could show nothing new."""
-        return self.has_watched and (self.lesson is None or _worth(self.lesson) == (True, True, True))
+        return self.has_watched and (self.token_targets is None or _worth(self.token_targets) == (True, True, True))
 
     def may_learn_from(self, batches: Sequence[Arrays]) -> bool:
         """Return whether a step on one of these batches is worth watching."""
-        lesson = self.lesson
-        if lesson is None or not lesson.has_gradient:
+        token_targets = self.token_targets
+        if token_targets is None or not token_targets.has_gradient:
             return True
-        if lesson.layout is None:
+        if token_targets.layout is None:
             return len(self.stepped.rows) < _ENOUGH_ROWS
         with debug.suppress(KeyError):
-            return any(not lesson.layout.read(arrays).is_real[:, :-1].all() for arrays in batches[:2])
+            return any(not token_targets.layout.read(arrays).is_real[:, :-1].all() for arrays in batches[:2])
         return False
 
     def learn(
@@ -88,37 +88,41 @@ class Supervision:
         """Take in a watched step, whose batch is one of `batches`."""
         self.has_watched = True
         with self._device.suspended():
-            if lesson := learn(seen, batches, batch_size, roots, self.lesson):
-                self.stepped.add_rows(lesson.rows, lesson.vocabulary.specials)
-                self._first_loss = lesson.first_loss if self._first_loss is None else self._first_loss
-                self.lesson = max(filter(None, [self.lesson, lesson]), key=_worth)
-                if self.lesson is lesson:
+            if token_targets := learn(seen, batches, batch_size, roots, self.token_targets):
+                self.stepped.add_rows(token_targets.rows, token_targets.vocabulary.specials)
+                self._first_loss = token_targets.first_loss if self._first_loss is None else self._first_loss
+                self.token_targets = max(filter(None, [self.token_targets, token_targets]), key=_worth)
+                if self.token_targets is token_targets:
                     self.is_probe_due = True
-                    self._new_rows = set() if is_sharded(lesson.lookup.call.module) else frozen_new_rows(lesson)
+                    self._new_rows = (
+                        set() if is_sharded(token_targets.lookup.call.module) else frozen_new_rows(token_targets)
+                    )
             if self.labels is None and (found := find_labels(seen, batches, bounds)):
                 self.labels, self._head = found
 
     def probe(self, around: Around, step_cost: float) -> None:
         """Call the model again. `around` is what must be around any such call."""
         self.is_probe_due = False
-        if self.lesson is not None and is_sharded(self.lesson.lookup.call.module):
-            self._sight = Sight(obstacles=["a sharded model cannot be called on one rank alone"])
-        elif self.lesson is not None and not can_probe(step_cost / len(self.lesson.rows.tokens) * _PROBE_ROWS):
-            self._sight = Sight(obstacles=[TOO_COSTLY])
-        elif self.lesson is not None:
+        if self.token_targets is not None and is_sharded(self.token_targets.lookup.call.module):
+            self._attention = AttentionProbe(obstacles=["a sharded model cannot be called on one rank alone"])
+        elif self.token_targets is not None and not can_probe(
+            step_cost / len(self.token_targets.rows.tokens) * _PROBE_ROWS
+        ):
+            self._attention = AttentionProbe(obstacles=[TOO_COSTLY])
+        elif self.token_targets is not None:
             with contextlib.suppress(budget.OutOfTime), budget.stage():  # the rule says that it was not run
-                self._sight = probe_sight(self.lesson, self._device, around)
+                self._attention = probe_attention(self.token_targets, self._device, around)
 
     def taught(self, split: Split) -> evidence.Taught:
-        return evidence.Taught(split, self.lesson, self._sight, self._class_labels())
+        return evidence.Taught(split, self.token_targets, self._attention, self._class_labels())
 
     def count(
         self, split: Split, data: dict[str, Batches], names: dict[torch.nn.Module, str], depth: Deadline
     ) -> list[evidence.Evidence]:
         """Go through the data, and return the evidence. `split` is the training split, or stands for one."""
-        lesson, labels = self.lesson, self._class_labels()
+        token_targets, labels = self.token_targets, self._class_labels()
         found: list[evidence.Evidence] = []
-        if lesson or not self.has_watched:
+        if token_targets or not self.has_watched:
             found += filter(None, [self._count_tokens(split, data.get("train"), names, budget.COLLATING.of(depth))])
         if labels and "train" in data:
             deadline = budget.COLLATING.of(depth)
@@ -131,15 +135,23 @@ class Supervision:
         return found
 
     def _class_labels(self) -> Labels | None:
-        return None if self.labels and self.lesson and _predicts_tokens(self.lesson, self.labels) else self.labels
+        return (
+            None
+            if self.labels and self.token_targets and _predicts_tokens(self.token_targets, self.labels)
+            else self.labels
+        )
 
     def _count_tokens(
         self, split: Split, batches: Batches | None, names: dict[torch.nn.Module, str], deadline: Deadline
     ) -> evidence.TokensCounted | None:
-        lesson, tally, rows = self.lesson, self.stepped, self.lesson.rows if self.lesson else None
-        layout, vocabulary = (lesson.layout, lesson.vocabulary) if lesson else (None, Vocabulary())
-        if batches and (layout is None or (layout.targets is None and lesson and lesson.is_read is None)):
-            if guessed := _by_name(batches, lesson):
+        token_targets, tally, rows = (
+            self.token_targets,
+            self.stepped,
+            self.token_targets.rows if self.token_targets else None,
+        )
+        layout, vocabulary = (token_targets.layout, token_targets.vocabulary) if token_targets else (None, Vocabulary())
+        if batches and (layout is None or (layout.targets is None and token_targets and token_targets.is_read is None)):
+            if guessed := _by_name(batches, token_targets):
                 layout, vocabulary, rows = guessed
         if rows is None:
             return None
@@ -152,18 +164,18 @@ class Supervision:
                 tally, layout = self.stepped, None
             elif not collated.has_ended:
                 split.sink.skip("tokens", f"there was time to look at the tokens of only {tally.samples:,} samples")
-        if not tally.samples and lesson:
+        if not tally.samples and token_targets:
             split.sink.skip("tokens", f"only the {len(tally.rows):,} rows of the first steps were looked at")
         if not len(tally.rows):
             return None
-        predicts_next = layout.predicts_next if layout else bool(lesson and lesson.offset == 1)
-        counted = evidence.TokensCounted(split, tally, vocabulary, layout, lesson, predicts_next)
+        predicts_next = layout.predicts_next if layout else bool(token_targets and token_targets.offset == 1)
+        counted = evidence.TokensCounted(split, tally, vocabulary, layout, token_targets, predicts_next)
         counted.has_targets = rows.targets is not None
         counted.endings = endings_of(tally.rows, vocabulary.specials) if predicts_next else None
         counted.frozen_tokens = sorted(self._new_rows & tally.used)
-        counted.embedding = (names.get(lesson.lookup.module) or None) if lesson else None
+        counted.embedding = (names.get(token_targets.lookup.module) or None) if token_targets else None
         if counted.has_targets or vocabulary.tokenizer is not None:
-            offset = 1 if predicts_next else (lesson and lesson.offset) or 0
+            offset = 1 if predicts_next else (token_targets and token_targets.offset) or 0
             _record(counted, rows, offset, self._first_loss)
         return counted
 
@@ -217,37 +229,39 @@ def _roots_of(split: Split) -> dict[str, Any]:
     return {"collate_fn": split.loader.collate_fn, "dataset": split.loader.dataset}
 
 
-def _worth(lesson: Lesson) -> tuple[bool, bool, bool]:
-    """Rank a lesson by whether it shows the targets, where the batch has them, and what becomes of padding."""
+def _worth(token_targets: TokenTargets) -> tuple[bool, bool, bool]:
+    """Rank a watched step by whether it shows the targets, where the batch has them, and what becomes of padding."""
     return (
-        lesson.has_gradient,
-        lesson.offset is None or lesson.layout is not None,
-        not lesson.rows.is_real[:, :-1].all(),
+        token_targets.has_gradient,
+        token_targets.offset is None or token_targets.layout is not None,
+        not token_targets.rows.is_real[:, :-1].all(),
     )
 
 
-def _predicts_tokens(lesson: Lesson, labels: Labels) -> bool:
+def _predicts_tokens(token_targets: TokenTargets, labels: Labels) -> bool:
     """Return whether the classes are tokens, or positions in the row. Many of those are rightly never a target."""
-    is_a_vocabulary = _LEAST_FOR_A_VOCABULARY * lesson.lookup.table_size <= labels.count
-    return lesson.offset is not None or is_a_vocabulary or labels.count == lesson.rows.tokens.shape[1]
+    is_a_vocabulary = _LEAST_FOR_A_VOCABULARY * token_targets.lookup.table_size <= labels.count
+    return token_targets.offset is not None or is_a_vocabulary or labels.count == token_targets.rows.tokens.shape[1]
 
 
-def _by_name(batches: Batches, lesson: Lesson | None) -> tuple[Layout, Vocabulary, Rows] | None:
+def _by_name(batches: Batches, token_targets: TokenTargets | None) -> tuple[Layout, Vocabulary, Rows] | None:
     split = batches.split
     with debug.suppress(BatchUnavailable):
         indices = np.resize(typical_samples(batches), split.plan.batch_size).tolist()
         arrays = arrays_of(batches.form(indices, 0).batch)
-        vocabulary = lesson.vocabulary if lesson else find_vocabulary(_roots_of(split), None, 0)
+        vocabulary = token_targets.vocabulary if token_targets else find_vocabulary(_roots_of(split), None, 0)
         if layout := usual_layout(arrays, vocabulary.specials):
-            layout = dataclasses.replace(layout, ignores_padding=layout.targets is not None and lesson is not None)
+            layout = dataclasses.replace(
+                layout, ignores_padding=layout.targets is not None and token_targets is not None
+            )
             return layout, vocabulary, layout.read(arrays)
     return None
 
 
 def _record(counted: evidence.TokensCounted, rows: Rows, offset: int, first_loss: float | None) -> None:
-    measured, lesson = counted.tally.rows, counted.lesson
+    measured, token_targets = counted.tally.rows, counted.token_targets
     positions = int(measured["width"].sum(dtype=np.int64))
-    classes = lesson.class_count if lesson and first_loss is not None else None
+    classes = token_targets.class_count if token_targets and first_loss is not None else None
     counted.split.sink.record(
         "tokens",
         rows=len(measured),

@@ -74,7 +74,7 @@ class Trials(abc.ABC):
         stepping = self.bisector.deadline
         self._check_bounds(budget.TRYING_SUSPECTS.of(stepping))
         if self.bisector.passing_batch and (left := self.bisector.test_edge_cases(edge_cases(self.split), stepping)):
-            self.split.sink.skip("witnesses", f"{self.split.name}: no time for {left:,} unusual samples")
+            self.split.sink.skip("unusual samples", f"{self.split.name}: no time for {left:,} unusual samples")
 
     def step(self, indices: list[int], batch: Any, seed: int) -> StepFailure | None:
         nonfinite = nonfinite_fields(batch)  # before the step, which may write to the batch

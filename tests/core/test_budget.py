@@ -41,61 +41,62 @@ def starts(tmp_path):
 
 
 @pytest.mark.parametrize("shape", [(8,), (2**16,)], ids=["small samples", "samples too large to keep"])
-def test_no_slow_read_starts_after_the_budget(starts, shape):
+def test_slow_reads_lose_depth_and_keep_the_core(shape):
     def read(index):
-        starts.note()
-        time.sleep(0.5)
+        time.sleep(0.2)
         return torch.randn(shape), index % 3
 
     model = Net(fc=torch.nn.Linear(shape[0], 3))
-    report = check_model(model, loader(Samples(read, 10_000)), budget_s=8)
-    end = starts.times()[0] + 8  # the clock started before the first read
-    # The one batch that must be stepped, however late, is four samples wide.
-    assert sum(started > end for started in starts.times()) <= 4
-    assert report.ok and not report.complete and coverage(report)["stepped"] and skipped(report), str(report)
+    report = check_model(model, loader(Samples(read, 10_000)), budget_s=3, deadline_s=600)
+    assert report.ok and not report.complete and coverage(report)["stepped"], str(report)
+    assert outcomes(report)["batch-mixing"] == outcomes(report)["unused-parameters"] == "passed"
 
 
-def test_no_slow_step_starts_after_the_budget_and_the_rules_left_out_do_not_pass(starts):
+@pytest.mark.filterwarnings("ignore:preflight's check was inconclusive")
+def test_no_step_starts_after_the_deadline_and_the_check_is_inconclusive(starts):
     def forward(net, x):
         starts.note()
         time.sleep(3)
         return net.fc(x)
 
-    report = check_model(Net(forward), budget_s=8)
+    report = check_model(Net(forward), deadline_s=8)
     assert max(starts.times()) < starts.times()[0] + 8
-    assert report.ok and coverage(report)["stepped"] and "budget" in skipped(report)["step"], str(report)
+    assert report.verdict == "inconclusive" and "deadline_s" in str(report), str(report)
     assert outcomes(report)["batch-mixing"] == outcomes(report)["unused-parameters"] == "skipped"
 
 
-def test_a_rule_that_the_end_of_the_check_cuts_short_is_skipped_and_has_not_crashed():
+@pytest.mark.filterwarnings("ignore:preflight's check was inconclusive")
+def test_a_rule_that_the_deadline_cuts_short_is_skipped_and_has_not_crashed():
     def slow_when_probed(net, x):
-        time.sleep(0 if torch.is_grad_enabled() else 6)
+        time.sleep(0 if torch.is_grad_enabled() else 12)
         return net.fc(x)
 
-    report = check_model(Net(slow_when_probed), budget_s=6)
-    assert report.ok and outcomes(report)["batch-mixing"] == "skipped", str(report)
-    assert "budget" in skipped(report)["batch-mixing"]
+    report = check_model(Net(slow_when_probed), deadline_s=12)
+    assert report.verdict == "inconclusive" and outcomes(report)["batch-mixing"] == "skipped", str(report)
+    assert "deadline" in skipped(report)["batch-mixing"]
 
 
-def test_a_tiny_budget_still_reads_and_steps(monkeypatch):
-    monkeypatch.setattr(budget, "SHORTEST_CHECK_S", 0)
-    report = check_model(budget_s=0.001)
+def test_a_tiny_budget_gives_the_same_outcomes_as_the_default():
+    report, usual = check_model(budget_s=0.001, deadline_s=600), check_model()
     assert report.ok and coverage(report)["scanned"] and coverage(report)["stepped"], str(report)
+    assert outcomes(report) == outcomes(usual)
 
 
-def test_a_failure_that_is_seen_is_reported_however_late(monkeypatch):
-    monkeypatch.setattr(budget, "SHORTEST_CHECK_S", 0)
+def test_a_failure_that_is_seen_is_reported_however_late():
     only(check_model(Net(lambda net, x: 1 / 0), budget_s=0.001), "forward-error")
 
 
 def test_full_lifts_every_share_and_probe_and_a_larger_budget_raises_them():
+    def running(settings):
+        return budget.running(budget.start_clock(*budget.seconds_of(settings)))
+
     limits = vars(budget).values()
-    with budget.running(Settings(full=True)) as whole:
-        shares = [limit.of(whole) for limit in limits if isinstance(limit, budget.Share)]
+    with running(Settings(full=True)):
+        shares = [limit.of(budget.current().depth) for limit in limits if isinstance(limit, budget.Share)]
         probes = [limit.start() for limit in limits if isinstance(limit, budget.Probe)]
     assert shares and probes and {deadline.left for deadline in shares + probes} == {float("inf")}
-    with budget.running(Settings(checks=Checks(budget_s=600))):
-        assert budget.RETRYING.start().left > 5 * budget.RETRYING.seconds
+    with running(Settings(checks=Checks(budget_s=600))):
+        assert budget.LONG_PROBE.start().left > 5 * budget.LONG_PROBE.seconds
 
 
 def slow_at_90(index):

@@ -51,15 +51,15 @@ def test_a_run_that_is_stopped_says_how_far_it_came_and_what_to_set(tmp_path):
     by_hand = "for inputs, targets in [(x[:16], y[:16])] * 100:"
     script = loop("for inputs, targets in train:", "for step in range(100):", "range(4)", "range(2 * 20)")
     script = script.replace("        optimizer.zero_grad()", "        time.sleep(0.05); optimizer.zero_grad()")
-    report = check_script(tmp_path, script.replace("for epoch in", f"{by_hand} pass\nfor epoch in"), budget_s=3)
+    report = check_script(tmp_path, script.replace("for epoch in", f"{by_hand} pass\nfor epoch in"), deadline_s=8)
     plan, text = plan_of(report), str(report)
     assert (report.verdict, plan["finished"], plan["planned_steps"]) == ("inconclusive", False, 4000)
-    assert f"{plan['steps']} of 4,000 steps" in text and "raise checks.budget_s" in text and "throughout" not in text
+    assert f"{plan['steps']} of 4,000 steps" in text and "raise checks.deadline_s" in text and "throughout" not in text
 
 
 def test_max_steps_gives_an_end_to_a_script_that_has_none(tmp_path):
     script = HEAD + ENDLESS.format("") + f"for inputs, targets in train:\n    {STEP}\n"
-    stopped = check_script(tmp_path, script, budget_s=4)
+    stopped = check_script(tmp_path, script, deadline_s=8)
     assert stopped.verdict == "inconclusive" and "checks.max_steps" in str(stopped)
     ended = check_script(tmp_path, script, max_steps=500, real_steps=3)
     assert_go(ended, 500)

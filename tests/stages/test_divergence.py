@@ -16,13 +16,13 @@ def test_a_rate_that_is_too_large_is_named_with_its_step(tmp_path):
     assert "Training diverges" in finding.message and "rate is 5 there" in finding.message
 
 
-def test_what_is_left_of_the_budget_finds_it_after_the_run_was_replayed(tmp_path):
+def test_the_real_steps_of_a_long_run_go_far_enough_to_find_it(tmp_path):
     slow = "model[0].forward = slowly(model[0].forward)"
     before = f"def slowly(call): return lambda x: time.sleep(0.05) or call(x)\n{slow}"
     script = loop(*REGRESSION, *NO_DEAD_UNITS, "range(4)", "range(200)", before=before, epoch=RISING_RATE)
     report = check_script(tmp_path, script)
     finding = next(each for each in report.findings if each.code == "loss-nonfinite")
-    assert finding.epoch == 2 and report.to_dict()["script"]["steps"] == 2600
+    assert finding.epoch == 2 and report.to_dict()["script"]["planned_steps"] == 2600
 
 
 def test_a_bad_sample_is_not_taken_for_divergence(tmp_path):

@@ -45,8 +45,8 @@ def print_unlisted_patches():
     patch.setattr = note
     check_model(device="cuda", simulate="always", workers=0, machine={"gpu_memory_gib": 1})
     run = Run(SimulatedGpu("cuda"), RunSpec(600, 600, real_steps=3))
-    run.followers += [watcher(run) for rule in all_rules() for watcher in rule.watchers]
-    assert run.carry_out(lambda: exec(loop(), {})).is_finished
+    run.callbacks += [watcher(run) for rule in all_rules() for watcher in rule.watchers]
+    assert run.run(lambda: exec(loop(), {})).is_finished
     Rank(run, None).join(0, 1, None)
 
 

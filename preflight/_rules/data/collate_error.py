@@ -1,7 +1,7 @@
 """The collate function fails for another reason.
 
 Why it matters: a worker raises in mid-epoch, and its traceback names no sample.
-Found by: running a custom collate function on witness batches and then on every sample, and bisecting a failure.
+Found by: running a custom collate function on the unusual samples and then on every sample, and bisecting a failure.
 Not reported: a batch that training has less than one chance in a hundred of forming in a hundred epochs.
 Fix: handle these samples in the collate function, or repair them
 

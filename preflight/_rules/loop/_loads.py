@@ -16,15 +16,15 @@ from torch import nn
 from preflight._core import debug
 from preflight._core.finding import Finding
 from preflight._core.words import counted, listed
+from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call
-from preflight._loop.follower import Follower
 from preflight._loop.places import current_line, is_called_by_user
 from preflight._loop.run import Run
 from preflight._rules.rule import Rule
 from preflight._step.events import Event, Kind
 from preflight._system.patch import Patch
 
-_WITNESSES = 8  # matrices of each load, from its first layer to its last
+_SAMPLED = 8  # matrices of each load, from its first layer to its last
 _LEAST_VALUES, _MOST_VALUES = 256, 2048  # of each. With 256, chance gives a correlation of about 0.06
 _UNRELATED = 0.3  # a correlation. Pruning, rounding, scaling and added noise all leave more
 
@@ -46,10 +46,10 @@ class Wiped:
 @dataclass
 class _Load:
     line: str | None
-    witnesses: dict[str, torch.Tensor]
+    samples: dict[str, torch.Tensor]
 
 
-class LoadLog(Follower):
+class LoadLog(LoopCallback):
     """Whether the weights that a script loads are the ones that it begins to train."""
 
     kinds = frozenset({Kind.MODE})
@@ -98,7 +98,7 @@ class LoadLog(Follower):
         for module in [each for each in call.module.modules() if each in self._loads]:
             load = self._loads.pop(module)
             with debug.suppress(Exception), self._run.paused():
-                if _are_unrelated(load.witnesses, _witnesses_of(module, list(load.witnesses))):
+                if _are_unrelated(load.samples, _samples_of(module, list(load.samples))):
                     name = self._run.names.get(module) or "the model"
                     self.wiped = Wiped(load.line, name, module is call.module)
 
@@ -123,10 +123,10 @@ class LoadLog(Follower):
             parts = set(module.modules())
             for earlier in [each for each in self._loads if each in parts or module in set(each.modules())]:
                 del self._loads[earlier]  # this load takes its place
-            self._loads[module] = _Load(current_line(), _witnesses_of(module, names[:: len(names) // _WITNESSES + 1]))
+            self._loads[module] = _Load(current_line(), _samples_of(module, names[:: len(names) // _SAMPLED + 1]))
 
 
-def _witnesses_of(module: nn.Module, names: list[str]) -> dict[str, torch.Tensor]:
+def _samples_of(module: nn.Module, names: list[str]) -> dict[str, torch.Tensor]:
     weights = dict(module.named_parameters())
     kept = {name: weights[name] for name in names if name in weights and weights[name].is_floating_point()}
     return {name: each.detach().flatten()[:_MOST_VALUES].cpu().float().clone() for name, each in kept.items()}

@@ -10,7 +10,7 @@ from preflight._rules.rule import NotApplicable, Skip
 
 def rank_of(run: Run) -> Rank:
     """Return the rank that reports, if there are several that can be compared."""
-    rank = next(each for each in run.followers if isinstance(each, Rank))
+    rank = next(each for each in run.callbacks if isinstance(each, Rank))
     if rank.has_strangers:
         raise Skip("its other ranks were started in a way that preflight does not follow, so no step was replayed")
     if rank.size > 1 and rank.has_joined:
@@ -18,7 +18,7 @@ def rank_of(run: Run) -> Rank:
     if (rank.stated_size or 1) > 1:
         why = "this machine has one GPU" if rank.has_joined else "it started no process group"
         raise Skip(f"the script ran as one process, and not as {rank.stated_size:,} ranks: {why}")
-    if not run.history.steps and not (run.ending and run.ending.is_finished):
+    if not run.history.steps and not (run.result and run.result.is_finished):
         raise Skip("the script made no step", is_listed=False)
     raise NotApplicable("there is one rank")
 

@@ -133,7 +133,7 @@ def _of_averages(resumed: evidence.Resumed, checkpoint: Checkpoint) -> Iterator[
 
 def _of_the_step(resumed: evidence.Resumed, checkpoint: Checkpoint) -> Iterator[Gap]:
     uncut, account = resumed.run.history, resumed.resumed
-    if not (resumed.ending.is_finished and account.ending and account.ending.is_finished):
+    if not (resumed.result.is_finished and account.result and account.result.is_finished):
         return
     left, made = uncut.steps - checkpoint.state.step, account.history.steps
     # From the middle of an epoch, a script may well go back to its start or on to the next.

@@ -17,10 +17,10 @@ from preflight._stages import evidence
 
 def judge_resuming(rule: Rule, resumed: evidence.Resumed) -> Iterator[Finding]:
     account, (checkpoint, gaps) = resumed.resumed, nearest_checkpoint(resumed)
-    assert account.ending is not None
+    assert account.result is not None
     step, has_weights = checkpoint.state.step, has_restored_weights(resumed, checkpoint)
     line = next((line for line in account.load_lines if line not in resumed.cut.load_lines), None)
-    if resumed.more_args is None and not (line or has_weights or account.ending.doing == "loading"):
+    if resumed.more_args is None and not (line or has_weights or account.result.doing == "loading"):
         raise Skip('resuming was not tried: started again, the script loads no checkpoint. Give it --resume-args "..."')
     if error := _of_a_failure(rule, resumed, step, line):
         yield error
@@ -54,21 +54,21 @@ def _is_a_warm_start(resumed: evidence.Resumed, checkpoint: Checkpoint, kinds: s
 
 
 def _of_a_failure(rule: Rule, resumed: evidence.Resumed, step: int, line: str | None) -> Finding | None:
-    ending, history = resumed.resumed.ending, resumed.resumed.history
-    assert ending is not None
+    result, history = resumed.resumed.result, resumed.resumed.history
+    assert result is not None
     opening = f"Resumed from its checkpoint of step {step:,}, the script"
-    when = f"{counted(ending.moment.step, 'step')} later" if ending.moment.step else "before its first update"
+    when = f"{counted(result.moment.step, 'step')} later" if result.moment.step else "before its first update"
     effect = f"a job that is pre-empted fails when it is started again, {when}"
     epochs = {each.first_epoch for each in resumed.resumed.replicas if each.first_epoch is not None}
-    if ending.reason == MISMATCHED and (history.is_real or len(epochs) > 1):
+    if result.reason == MISMATCHED and (history.is_real or len(epochs) > 1):
         begun = f": they begin at epochs {listed(sorted(epochs))}" if len(epochs) > 1 else ""
         message = f"{opening}'s ranks do not call the same collectives{begun}."
         fix = "load the whole checkpoint on every rank"
         return rule.finding("error", message, fix, effect=effect, source=line, step=step)
-    if (failure := ending.failure) is None or _doubt(resumed):
+    if (failure := result.failure) is None or _doubt(resumed):
         return None
     fix = fix_for(failure) or "load the checkpoint as it was saved, and set all that the first epochs would have"
-    if ending.doing == "optimizer" and ending.diagnosis and ending.diagnosis.cause == "device":
+    if result.doing == "optimizer" and result.diagnosis and result.diagnosis.cause == "device":
         fix = "move the model to the GPU before loading the optimizer's state, which stays where the parameters were"
     if any(frame.file.endswith("argparse.py") for frame in failure.frames):
         raise Skip(f"resuming was not tried: the script refuses resume_args ({' '.join(resumed.more_args or ())})")
@@ -83,29 +83,29 @@ def _of_a_failure(rule: Rule, resumed: evidence.Resumed, step: int, line: str | 
 
 def _doubt(resumed: evidence.Resumed) -> str | None:
     """Return what the resumed run's failure may come of, other than resuming."""
-    ending, cut = resumed.resumed.ending, resumed.cut.history
-    assert ending is not None and ending.failure is not None
-    if any(os.path.basename(path) in ending.failure.text for path in resumed.later_files):
+    result, cut = resumed.resumed.result, resumed.cut.history
+    assert result is not None and result.failure is not None
+    if any(os.path.basename(path) in result.failure.text for path in resumed.later_files):
         return "a file that the script writes only later"
-    judges_values = ending.failure.what == "AssertionError" or ending.failure.how == "nonfinite"
-    if ending.doubt != "none" or (judges_values and not cut.is_real):
+    judges_values = result.failure.what == "AssertionError" or result.failure.how == "nonfinite"
+    if result.doubt != "none" or (judges_values and not cut.is_real):
         return "the replayed values"
-    if cut.jumped_at is not None and ending.doing == "scheduler":
+    if cut.jumped_at is not None and result.doing == "scheduler":
         return "the jumped steps"
     return None
 
 
 def _unchecked(resumed: evidence.Resumed, checkpoint: Checkpoint) -> str | None:
-    ending = resumed.resumed.ending
-    assert ending is not None
-    if ending.failure:
-        return f"{ending.failure.source or 'it'} raised {ending.failure}, which may come of {_doubt(resumed)}"
+    result = resumed.resumed.result
+    assert result is not None
+    if result.failure:
+        return f"{result.failure.source or 'it'} raised {result.failure}, which may come of {_doubt(resumed)}"
     if not resumed.resumed.start.parts:
-        return f"the resumed run made no step: {ending.reason or 'it ended'}"
+        return f"the resumed run made no step: {result.reason or 'it ended'}"
     if not has_moved_weights(resumed, checkpoint):
         return "no weight of the resumed run's optimizers was seen to move before the checkpoint"
     if resumed.cut.history.jumped_at is not None:
         return "steps were jumped to reach the checkpoint, so the step and the rates were not compared"
-    if not (resumed.ending.is_finished and ending.is_finished):
-        return f"the steps that are left were not counted, since {resumed.ending.reason or ending.reason}"
+    if not (resumed.result.is_finished and result.is_finished):
+        return f"the steps that are left were not counted, since {resumed.result.reason or result.reason}"
     return None

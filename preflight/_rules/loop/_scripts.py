@@ -21,8 +21,8 @@ def only_for_scripts(rule: Rule) -> None:
 
 def require_end(ran: evidence.ScriptRan) -> None:
     """Leave a rule unchecked if the script stopped early. Call it after yielding what has been seen so far."""
-    if not ran.ending.is_finished:
-        raise Skip(f"the script ran only to step {ran.ending.moment.step:,}", is_listed=False)
+    if not ran.result.is_finished:
+        raise Skip(f"the script ran only to step {ran.result.moment.step:,}", is_listed=False)
 
 
 def when(moment: Moment) -> str:

@@ -32,7 +32,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from preflight._core.finding import Finding
 from preflight._core.words import sentence, size
-from preflight._loop.follower import Follower
+from preflight._loop.callback import LoopCallback
 from preflight._loop.history import Moment
 from preflight._loop.places import is_called_by_user, place_of, users_frames
 from preflight._loop.run import Run
@@ -69,7 +69,7 @@ class Alias:
 
 
 @RULE.watch
-class StateLog(Follower):
+class StateLog(LoopCallback):
     """When a script takes a model's `state_dict()`, and whether it later uses one as if it were a copy."""
 
     kinds = frozenset({Kind.LOAD, Kind.SAVE})
@@ -141,9 +141,9 @@ def _explain(failed: evidence.ScriptFailed) -> Finding | None:
 
 @RULE.check(evidence.ScriptRan)
 def _check(ran: evidence.ScriptRan) -> Iterator[Finding | None]:
-    if alias := ran.follower(StateLog).alias:
+    if alias := ran.callback(StateLog).alias:
         yield _of_an_alias(alias)
-    yield from lost_weights(RULE, ran.follower(LoadLog))
+    yield from lost_weights(RULE, ran.callback(LoadLog))
     yield _of_the_disk(ran)
     require_end(ran)
 
@@ -170,7 +170,7 @@ def _of_the_disk(ran: evidence.ScriptRan) -> Finding | None:
         return RULE.finding("error", message, fix, effect="a save fails", source=line)
     steps = history.planned_steps or 0
     saves = len({save.step for save in history.saves})
-    if ran.ending.reason is None or not _LEAST_FILES <= saves <= len(writes) or written * steps <= free * history.steps:
+    if ran.result.reason is None or not _LEAST_FILES <= saves <= len(writes) or written * steps <= free * history.steps:
         return None
     message = f"It has written {size(written)} by step {history.steps:,} of {steps:,}, and {size(free)} are free."
     effect = f"unless it removes some, the disk is full by step {int(free / written * history.steps):,}"

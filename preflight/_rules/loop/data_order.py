@@ -27,12 +27,12 @@ from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, Wei
 
 from preflight._core.finding import Finding
 from preflight._core.words import counted, shortened
-from preflight._loop.ending import Ending
-from preflight._loop.feeds import Feed
-from preflight._loop.follower import Follower
+from preflight._loop.callback import LoopCallback
 from preflight._loop.history import Moment
+from preflight._loop.loader_iterator import LoaderIterator
 from preflight._loop.places import current_line, is_called_by_user, place_of, statements_at, users_frames, variables_of
 from preflight._loop.run import Run
+from preflight._loop.run_result import RunResult
 from preflight._rules.loop._scripts import only_for_scripts, position, require_end
 from preflight._rules.rule import Rule
 from preflight._stages import evidence
@@ -75,7 +75,7 @@ class EmptyEpochs:
 
 
 @RULE.watch
-class OrderLog(Follower):
+class OrderLog(LoopCallback):
     """In which order each epoch takes its samples, and whether it takes any."""
 
     kinds = frozenset({Kind.SEED})
@@ -84,7 +84,7 @@ class OrderLog(Follower):
         self._run = run
         self.orders: dict[int, Order] = {}  # by the dataset's id, since a script may make a loader for each epoch
         self.empty_epochs: EmptyEpochs | None = None
-        self._passes: weakref.WeakKeyDictionary[Feed, _Pass] = weakref.WeakKeyDictionary()
+        self._passes: weakref.WeakKeyDictionary[LoaderIterator, _Pass] = weakref.WeakKeyDictionary()
         self._seeding_line: str | None = None
         self._counter: tuple[FrameType, str, int] | None = None  # the script's epoch, until a second one has a step
         self._loop: tuple[str, str] | None = None
@@ -93,29 +93,29 @@ class OrderLog(Follower):
     def after(self, event: Event) -> None:
         self._seeding_line = event.line
 
-    def pass_begins(self, feed: Feed) -> None:
-        if feed.source.role != "val" and (sampler := _shuffling_sampler(feed.loader)) is not None:
+    def pass_begins(self, iterator: LoaderIterator) -> None:
+        if iterator.source.role != "val" and (sampler := _shuffling_sampler(iterator.loader)) is not None:
             order = Order(type(sampler).__name__, hasattr(sampler, "set_epoch"), current_line())
-            order = self.orders.setdefault(id(feed.loader.dataset), order)
-            self._passes[feed] = _Pass(order, self._seeding_line)
+            order = self.orders.setdefault(id(iterator.loader.dataset), order)
+            self._passes[iterator] = _Pass(order, self._seeding_line)
 
-    def batch_is_given(self, feed: Feed, batch: Any) -> None:
-        if (current := self._passes.get(feed)) and len(current.samples) < COMPARED_SAMPLES:
-            indices = feed.indices if isinstance(feed.indices, list | tuple) else [feed.indices]
+    def batch_is_given(self, iterator: LoaderIterator, batch: Any) -> None:
+        if (current := self._passes.get(iterator)) and len(current.samples) < COMPARED_SAMPLES:
+            indices = iterator.indices if isinstance(iterator.indices, list | tuple) else [iterator.indices]
             current.samples += [index for index in indices if isinstance(index, int)]
 
     def step_ends(self) -> None:
-        for feed, current in list(self._passes.items()) if self._passes else ():
-            if len(current.samples) >= COMPARED_SAMPLES and feed.source.role == "train":
-                self._compare(self._passes.pop(feed))
+        for iterator, current in list(self._passes.items()) if self._passes else ():
+            if len(current.samples) >= COMPARED_SAMPLES and iterator.source.role == "train":
+                self._compare(self._passes.pop(iterator))
         if not self._has_looked:
             self._has_looked = True
             self._find_the_loops()
         elif self._counter and self._epochs_counted():
             self._counter = None
 
-    def run_ends(self, ending: Ending) -> None:
-        if self._counter and self._loop and ending.is_finished and (count := self._epochs_counted()) > 0:
+    def run_ends(self, result: RunResult) -> None:
+        if self._counter and self._loop and result.is_finished and (count := self._epochs_counted()) > 0:
             self.empty_epochs = EmptyEpochs(count, *self._loop)
 
     def _compare(self, current: _Pass) -> None:
@@ -168,7 +168,7 @@ class Repeat:
 
 
 @RULE.watch
-class RepeatLog(Follower):
+class RepeatLog(LoopCallback):
     """Whether step after step takes the same batch, or makes the same random draws."""
 
     kinds = frozenset({Kind.SEED})
@@ -184,15 +184,21 @@ class RepeatLog(Follower):
         if is_called_by_user():
             self._seeded = event.line, self._generators_state()
 
-    def pass_begins(self, feed: Feed) -> None:
+    def pass_begins(self, iterator: LoaderIterator) -> None:
         self._pass_line = current_line() if is_called_by_user() else None
 
     def step_ends(self) -> None:
-        feed, pass_line, seeded = self._run.feed, self._pass_line, self._seeded
+        iterator, pass_line, seeded = self._run.iterator, self._pass_line, self._seeded
         self._pass_line = self._seeded = None
-        if pass_line and feed and feed.served == 1 and feed.indices is not None and (feed.source.batch_count or 0) > 1:
-            self.batch_count = feed.source.batch_count or 0
-            self.batches.note(repr(feed.indices), pass_line)
+        if (
+            pass_line
+            and iterator
+            and iterator.served == 1
+            and iterator.indices is not None
+            and (iterator.source.batch_count or 0) > 1
+        ):
+            self.batch_count = iterator.source.batch_count or 0
+            self.batches.note(repr(iterator.indices), pass_line)
         if seeded and (state := self._generators_state()) != seeded[1]:
             self.draws.note(state, seeded[0])
 
@@ -203,7 +209,7 @@ class RepeatLog(Follower):
 
 @RULE.check(evidence.ScriptRan)
 def _check(ran: evidence.ScriptRan) -> Iterator[Finding]:
-    log, steps = ran.follower(OrderLog), ran.run.history.steps
+    log, steps = ran.callback(OrderLog), ran.run.history.steps
     if order := next((each for each in log.orders.values() if 0 < (each.passes - 1) / 2 <= each.repeats), None):
         yield _repeated(order)
     if empty := log.empty_epochs:
@@ -211,7 +217,7 @@ def _check(ran: evidence.ScriptRan) -> Iterator[Finding]:
         fix = "make the generator or iterator anew in each epoch: it can be used only once"
         effect = f"{empty.count:,} of {counted(empty.count + 1, 'epoch')} make no step"
         yield RULE.finding("warning", message, fix, effect=effect, source=empty.line, step=steps, epoch=1)
-    if finding := _of_each_step(ran.follower(RepeatLog), steps):
+    if finding := _of_each_step(ran.callback(RepeatLog), steps):
         yield finding
     require_end(ran)
 

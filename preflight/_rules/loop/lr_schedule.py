@@ -123,7 +123,7 @@ def _courses(ran: evidence.ScriptRan) -> Iterator[_Course]:
             groups = getattr(owners.get(id(rates)), "param_groups", [None])
             schedules = [each for each in updates.schedules if each.scheduler.optimizer.param_groups[0] is groups[0]]
             spans = np.diff(np.array(rates.steps), append=rates.steps[-1] + 1)
-            is_whole = ran.ending.is_finished and not history.cut_streams
+            is_whole = ran.result.is_finished and not history.cut_streams
             yield _Course(rates, np.array(rates.values), spans, schedules, history, is_whole)
 
 
@@ -237,7 +237,7 @@ def _too_slow(course: _Course) -> Finding | None:
 
 def _of_another_optimizer(ran: evidence.ScriptRan) -> Finding | None:
     updates = ran.run.updates
-    for schedule in updates.schedules if ran.ending.is_finished else ():
+    for schedule in updates.schedules if ran.result.is_finished else ():
         own = schedule.scheduler.optimizer
         first = own.param_groups[0]
         if not schedule.steps or first["lr"] == first.get("initial_lr", first["lr"]) or own in updates.rates:

@@ -31,11 +31,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from preflight._core import debug
 from preflight._core.finding import Finding
 from preflight._core.words import counted, field_name, sentence, size
+from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call
-from preflight._loop.feeds import Feed, Source
-from preflight._loop.follower import Follower
 from preflight._loop.history import Moment
 from preflight._loop.kept import is_kept, is_lent
+from preflight._loop.loader_iterator import LoaderIterator, Source
 from preflight._loop.places import current_line, place_of, statements_at, users_frames, variables_of
 from preflight._loop.run import Run
 from preflight._rules.loop._scripts import crash_effect, only_for_scripts, position, require_end, when
@@ -69,7 +69,7 @@ _MOST_NODES = 100_000  # of a graph that are walked
 
 
 @dataclass
-class Pile:
+class TensorGrowth:
     is_of_validation: bool
     on_gpu: bool
     bytes_each: float  # for each step, or each batch of a validation
@@ -87,7 +87,7 @@ class Pile:
 class _Counts:
     points: list[tuple[int, Held]] = field(default_factory=list)
 
-    def growth(self, on_gpu: bool) -> float | None:
+    def bytes_per_count(self, on_gpu: bool) -> float | None:
         """Return the bytes that each turn has added, if that was steady over the last three counts."""
         pairs = itertools.pairwise(self.points[-3:])
         slopes = [(after[on_gpu] - before[on_gpu]) / (end - start) for (start, before), (end, after) in pairs]
@@ -96,40 +96,40 @@ class _Counts:
 
 
 @RULE.watch
-class PileLog(Follower):
+class TensorLog(LoopCallback):
     """Tensors that pile up from step to step or from batch to batch, counted as real steps would hold them."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._machine = run, run.machine
-        self._piles: list[Pile] = []  # of validations
-        self._growing: dict[bool, tuple[Pile, int]] = {}  # of training, with the steps at its last count
+        self._growths: list[TensorGrowth] = []  # of validations
+        self._growing: dict[bool, tuple[TensorGrowth, int]] = {}  # of training, with the steps at its last count
         self._steps, self._next_count = _Counts(), _FIRST_STEP
         self._batches: weakref.WeakKeyDictionary[Source, _Counts] = weakref.WeakKeyDictionary()
 
-    def piles(self) -> list[Pile]:
+    def growths(self) -> list[TensorGrowth]:
         """List them, each over the stretch of the real run for which it is known to grow."""
         history = self._run.history
-        for pile, steps in self._growing.values():
+        for growth, steps in self._growing.values():
             if 2 * steps == self._next_count:  # it was still growing at the last count
                 is_past_an_epoch = history.epoch_steps is None or steps > history.epoch_steps
                 whole = history.steps if is_past_an_epoch and not history.jumped_steps else history.epoch_steps
-                pile.count = max(pile.count, whole or history.steps)
+                growth.count = max(growth.count, whole or history.steps)
             elif history.epoch_steps and steps <= history.epoch_steps < 2 * steps:  # it is emptied at each epoch
-                pile.count = history.epoch_steps
-        return self._piles + [pile for pile, _ in self._growing.values()]
+                growth.count = history.epoch_steps
+        return self._growths + [growth for growth, _ in self._growing.values()]
 
-    def batch_is_given(self, feed: Feed, batch: Any) -> None:
-        source, batches = feed.source, feed.source.batch_count or 0
+    def batch_is_given(self, iterator: LoaderIterator, batch: Any) -> None:
+        source, batches = iterator.source, iterator.source.batch_count or 0
         if source.role != "val" or batches <= 4 * _FIRST_BATCH or not self._run.is_own_thread():
             return
         counts = self._batches.setdefault(source, _Counts())
-        if len(counts.points) < 3 and feed.served == _FIRST_BATCH << len(counts.points):
-            counts.points.append((feed.served, self._held()))
+        if len(counts.points) < 3 and iterator.served == _FIRST_BATCH << len(counts.points):
+            counts.points.append((iterator.served, self._held()))
             for on_gpu in (False, True):
-                if each := counts.growth(on_gpu):
-                    self._piles.append(pile := self._pile(True, on_gpu, each, batches))
-                    if pile.bytes > min(pile.limit, _SAFE_SHARE * host.available_memory()):
-                        self._run.stop(_OUT_OF_MEMORY if pile.bytes > pile.limit else _TOO_MUCH_HERE)
+                if each := counts.bytes_per_count(on_gpu):
+                    self._growths.append(growth := self._growth(True, on_gpu, each, batches))
+                    if growth.bytes > min(growth.limit, _SAFE_SHARE * host.available_memory()):
+                        self._run.stop(_OUT_OF_MEMORY if growth.bytes > growth.limit else _TOO_MUCH_HERE)
 
     def step_ends(self) -> None:
         history = self._run.history
@@ -138,18 +138,18 @@ class PileLog(Follower):
         self._next_count *= 2
         self._steps.points.append((steps, self._held()))
         for on_gpu in (False, True):
-            if each := self._steps.growth(on_gpu):
-                self._growing[on_gpu] = (pile := self._pile(False, on_gpu, each, steps)), steps
-                if pile.bytes > pile.limit:
+            if each := self._steps.bytes_per_count(on_gpu):
+                self._growing[on_gpu] = (growth := self._growth(False, on_gpu, each, steps)), steps
+                if growth.bytes > growth.limit:
                     self._run.stop(_OUT_OF_MEMORY)
-                if not self._run.policy.is_replaying and pile.bytes > _SAFE_SHARE * host.available_memory():
+                if not self._run.policy.is_replaying and growth.bytes > _SAFE_SHARE * host.available_memory():
                     self._run.stop(_TOO_MUCH_HERE)  # it would have doubled by the next count
 
-    def _pile(self, is_of_validation: bool, on_gpu: bool, each: float, count: int) -> Pile:
+    def _growth(self, is_of_validation: bool, on_gpu: bool, each: float, count: int) -> TensorGrowth:
         stated = self._machine.gpu_memory_gib if on_gpu else self._machine.ram_gib
         present = (self._run.device.capacity() or float("inf")) if on_gpu else host.total_memory()
         limit = stated * 2**30 if stated else present
-        return Pile(is_of_validation, on_gpu, each, count, limit, current_line(), self._run.history.now())
+        return TensorGrowth(is_of_validation, on_gpu, each, count, limit, current_line(), self._run.history.now())
 
     def _held(self) -> Held:
         """Count the live tensors' bytes. Each loan of a replayed value stands for a tensor of its own."""
@@ -179,7 +179,7 @@ class Holder:
 
 
 @RULE.watch
-class GraphLog(Follower):
+class GraphLog(LoopCallback):
     """How many steps' graphs a script keeps alive, and in which variable."""
 
     def __init__(self, run: Run) -> None:
@@ -247,7 +247,7 @@ def _line_that_feeds(frame: FrameType, name: str) -> str | None:
 
 
 @RULE.watch
-class DescriptorLog(Follower):
+class DescriptorLog(LoopCallback):
     """How many of its workers' tensors a script keeps. Each holds a file descriptor, though a replayed one does not."""
 
     def __init__(self, run: Run) -> None:
@@ -259,11 +259,11 @@ class DescriptorLog(Follower):
         self._shared: weakref.WeakKeyDictionary[Source, set[str]] = weakref.WeakKeyDictionary()
         self._kept = WeakIdKeyDictionary()  # the field of each tensor
 
-    def batch_is_given(self, feed: Feed, batch: Any) -> None:
-        if not feed.loader.num_workers or feed.loader.pin_memory or sys.platform != "linux":
+    def batch_is_given(self, iterator: LoaderIterator, batch: Any) -> None:
+        if not iterator.loader.num_workers or iterator.loader.pin_memory or sys.platform != "linux":
             return
-        if (fields := self._shared.get(feed.source)) is None:
-            fields = self._shared[feed.source] = self._shared_fields(batch)
+        if (fields := self._shared.get(iterator.source)) is None:
+            fields = self._shared[iterator.source] = self._shared_fields(batch)
         for name, tensor in tensors(batch) if fields else ():
             if name in fields:
                 self._kept[tensor] = name
@@ -284,14 +284,14 @@ class DescriptorLog(Follower):
 
 @RULE.check(evidence.ScriptRan)
 def _check(ran: evidence.ScriptRan) -> Iterator[Finding]:
-    descriptors, piles = ran.follower(DescriptorLog), ran.follower(PileLog).piles()
+    descriptors, growths = ran.callback(DescriptorLog), ran.callback(TensorLog).growths()
     if moment := descriptors.exhausted_at:
         effect, line = f"training crashes {when(moment)}, or a little sooner", descriptors.line
         yield RULE.finding("error", _keeps(descriptors), _COPY, effect=effect, source=line, **position(moment))
-    graphs = _of_graphs(ran.follower(GraphLog), ran)
-    pile = max(piles, key=lambda each: each.bytes / each.limit, default=None)
-    if pile and pile.bytes > (1 if graphs else _DANGEROUS) * pile.limit:
-        yield _of_a_pile(pile, graphs)
+    graphs = _of_graphs(ran.callback(GraphLog), ran)
+    growth = max(growths, key=lambda each: each.bytes / each.limit, default=None)
+    if growth and growth.bytes > (1 if graphs else _DANGEROUS) * growth.limit:
+        yield _of_tensors(growth, graphs)
     elif graphs:
         yield graphs
     require_end(ran)
@@ -301,7 +301,7 @@ def _check(ran: evidence.ScriptRan) -> Iterator[Finding]:
 def _explain(failed: evidence.ScriptFailed) -> Finding | None:
     if not any(text in str(failed.failure) for text in _OUT_OF_DESCRIPTORS):
         return None
-    log = next(each for each in failed.run.followers if isinstance(each, DescriptorLog))
+    log = next(each for each in failed.run.callbacks if isinstance(each, DescriptorLog))
     if log.most_kept > host.descriptor_limit() / 2:
         return RULE.finding("error", _keeps(log), _COPY, failure=failed.failure, effect=crash_effect(failed))
     message = f"The script runs out of its {host.descriptor_limit():,} file descriptors: {sentence(failed.failure)}"
@@ -329,18 +329,18 @@ def _of_graphs(log: GraphLog, ran: evidence.ScriptRan) -> Finding | None:
     return RULE.finding("warning", message, fix, effect=effect, source=log.holder.line)
 
 
-def _of_a_pile(pile: Pile, graphs: Finding | None) -> Finding:
-    turn = "validation batch" if pile.is_of_validation else "step"
-    memory = f"{size(pile.limit)} of {'GPU memory' if pile.on_gpu else 'RAM'}"
+def _of_tensors(growth: TensorGrowth, graphs: Finding | None) -> Finding:
+    turn = "validation batch" if growth.is_of_validation else "step"
+    memory = f"{size(growth.limit)} of {'GPU memory' if growth.on_gpu else 'RAM'}"
     message = (
-        f"{size(pile.bytes_each)} of tensors are kept from every {turn}: "
-        f"{size(pile.bytes)} after {pile.count:,}, with {memory}."
+        f"{size(growth.bytes_each)} of tensors are kept from every {turn}: "
+        f"{size(growth.bytes)} after {growth.count:,}, with {memory}."
     )
     fix = RULE.remedy
-    if pile.is_of_validation:
+    if growth.is_of_validation:
         fix = "reduce each batch's output before keeping it; a Trainer has preprocess_logits_for_metrics for that"
-    is_fatal, last = pile.bytes > pile.limit, int(pile.limit / pile.bytes_each)
+    is_fatal, last = growth.bytes > growth.limit, int(growth.limit / growth.bytes_each)
     effect = f"memory runs out by {turn} {last:,}" if is_fatal else "little memory is left for the job itself"
-    details = position(pile.moment) if pile.is_of_validation else {"step": last if is_fatal else None}
-    source = graphs.source if graphs else pile.line
+    details = position(growth.moment) if growth.is_of_validation else {"step": last if is_fatal else None}
+    source = graphs.source if graphs else growth.line
     return RULE.finding("error" if is_fatal else "warning", message, fix, effect=effect, source=source, **details)

@@ -22,7 +22,7 @@ import numpy as np
 
 from preflight._core.finding import Finding
 from preflight._core.words import agree, counted, listed, size
-from preflight._loop.meetings import Arrival, Meetings
+from preflight._loop.collective_log import Arrival, CollectiveLog
 from preflight._loop.rank import MISMATCHED
 from preflight._loop.replicas import Replica
 from preflight._loop.wrappers import BUFFERS, GRADIENTS
@@ -42,13 +42,13 @@ _RATES_APART = 0.01  # relative
 @RULE.check(evidence.ScriptRan)
 def _compare(ran: evidence.ScriptRan) -> Iterator[Finding]:
     rank = rank_of(ran.run)
-    assert rank.meetings is not None
-    departures = rank.meetings.departures.values()
+    assert rank.collective_log is not None
+    departures = rank.collective_log.departures.values()
     doubt = None if ran.run.history.is_real else _doubt([each.replica for each in departures])
-    if ran.ending.reason == MISMATCHED:
+    if ran.result.reason == MISMATCHED:
         if doubt and not any(each.is_by_rank for each in departures):
-            raise Skip(f"{_where(rank.meetings)}, which may come of {doubt}, and so could not be verified")
-        yield _mismatch(ran, rank.meetings)
+            raise Skip(f"{_where(rank.collective_log)}, which may come of {doubt}, and so could not be verified")
+        yield _mismatch(ran, rank.collective_log)
         return
     replicas = replicas_of(ran.run)
     if finding := _other_rates(replicas, ran.run.history.made_up_from if doubt else None) or _drift(replicas):
@@ -68,19 +68,19 @@ def _doubt(replicas: list[Replica]) -> str | None:
     return "the replayed scores" if len(set(validated)) < len(validated) else None
 
 
-def _waiting(meetings: Meetings) -> dict[int, Arrival]:
-    return next((arrivals for _, arrivals in sorted(meetings.arrivals.items()) if arrivals), {})
+def _waiting(collective_log: CollectiveLog) -> dict[int, Arrival]:
+    return next((arrivals for _, arrivals in sorted(collective_log.arrivals.items()) if arrivals), {})
 
 
-def _where(meetings: Meetings) -> str:
+def _where(collective_log: CollectiveLog) -> str:
     """Say where each rank stands."""
-    waiting, places = _waiting(meetings), defaultdict[tuple[str, str], list[int]](list)
+    waiting, places = _waiting(collective_log), defaultdict[tuple[str, str], list[int]](list)
     is_by_size = len({each.what for each in waiting.values()}) == 1 and len({e.size for e in waiting.values()}) > 1
-    for rank in sorted(waiting.keys() | meetings.departures.keys()):
+    for rank in sorted(waiting.keys() | collective_log.departures.keys()):
         if arrival := waiting.get(rank):
             of = f" of {size(arrival.size or 0)}" if is_by_size else ""
             places["wait", f"in {arrival.what}{of}{at(arrival.line)}"].append(rank)
-        elif failure := meetings.departures[rank].ending.failure:
+        elif failure := collective_log.departures[rank].result.failure:
             places["hang", at(failure.source).strip()].append(rank)
         else:
             places["end", "without it"].append(rank)
@@ -90,13 +90,13 @@ def _where(meetings: Meetings) -> str:
     )
 
 
-def _mismatch(ran: evidence.ScriptRan, meetings: Meetings) -> Finding:
-    waiting, moment = _waiting(meetings), ran.ending.moment
+def _mismatch(ran: evidence.ScriptRan, collective_log: CollectiveLog) -> Finding:
+    waiting, moment = _waiting(collective_log), ran.result.moment
     kinds, steps = (
         {each.what for each in waiting.values()},
-        {e.ending.moment.step for e in meetings.departures.values()},
+        {e.result.moment.step for e in collective_log.departures.values()},
     )
-    by_rank = [waiting[rank] for rank, each in meetings.departures.items() if each.is_by_rank and rank in waiting]
+    by_rank = [waiting[rank] for rank, each in collective_log.departures.items() if each.is_by_rank and rank in waiting]
     # A barrier is seldom the fault. It is where the others have got to.
     suspects = by_rank or sorted(waiting.values(), key=lambda each: ("barrier" in each.what, each.rank))
     fix = None
@@ -108,7 +108,7 @@ def _mismatch(ran: evidence.ScriptRan, meetings: Meetings) -> Finding:
         fix = "pad the tensors to one shape and dtype on all ranks, or use all_gather_object"
     return RULE.finding(
         "error",
-        f"The ranks do not call the same collectives: {_where(meetings)}.",
+        f"The ranks do not call the same collectives: {_where(collective_log)}.",
         fix,
         source=suspects[0].line if suspects else None,
         step=moment.step,

@@ -25,12 +25,12 @@ from torch import nn
 
 from preflight._core.finding import Finding
 from preflight._core.words import counted, listed
+from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call
-from preflight._loop.ending import Ending
-from preflight._loop.follower import Follower
 from preflight._loop.history import Moment
 from preflight._loop.places import current_line, is_called_by_user
 from preflight._loop.run import Run
+from preflight._loop.run_result import RunResult
 from preflight._rules.loop._scripts import at, only_for_scripts, position, require_end
 from preflight._rules.rule import Rule
 from preflight._stages import evidence
@@ -94,7 +94,7 @@ class Network:
 
 
 @RULE.watch
-class ModeLog(Follower):
+class ModeLog(LoopCallback):
     """In which mode a script's networks train and are evaluated, and whether an evaluation records a graph."""
 
     kinds = frozenset({Kind.MODE, Kind.OPTIMIZER_STEP})
@@ -140,7 +140,7 @@ class ModeLog(Follower):
             if sighting := self.unused_graphs.get(call.site):
                 sighting.count += 1
 
-    def run_ends(self, ending: Ending) -> None:
+    def run_ends(self, result: RunResult) -> None:
         self._settle_graphs(is_final=True)
         for network in self.networks:
             network.end_round()
@@ -186,8 +186,8 @@ class ModeLog(Follower):
             network.is_frozen_on_purpose = True
 
     def _note_evaluation(self, call: Call, network: Network) -> None:
-        run, feed = self._run, self._run.feed
-        if feed is not None and feed.source.role == "train" and call.module.training:
+        run, iterator = self._run, self._run.iterator
+        if iterator is not None and iterator.source.role == "train" and call.module.training:
             return  # a teacher's part in a step, or BatchNorm's statistics being renewed
         if network.round is None or network.round.step != run.history.steps:
             network.end_round()
@@ -200,13 +200,17 @@ class ModeLog(Follower):
             return
         first = next((each for _, each in tensors((call.args, call.kwargs))), None)
         current.in_train_mode = current.in_train_mode or Sighting(current_line(), run.history.now())
-        current.has_loader |= feed is not None
+        current.has_loader |= iterator is not None
         if first is None or first.is_nested or not first.ndim:
             current.is_on_purpose = True
             return
         with run.unwatched():
-            batch = (id(feed.source), feed.served) if feed else (first.shape, float(first.detach().sum().real))
-        is_repeated_in_the_batch = feed is not None and len(first) % (2 * (feed.loader.batch_size or len(first))) == 0
+            batch = (
+                (id(iterator.source), iterator.served) if iterator else (first.shape, float(first.detach().sum().real))
+            )
+        is_repeated_in_the_batch = (
+            iterator is not None and len(first) % (2 * (iterator.loader.batch_size or len(first))) == 0
+        )
         current.is_on_purpose = is_repeated_in_the_batch or (call.site, batch) in current.seen
         current.seen.add((call.site, batch))
 
@@ -227,7 +231,7 @@ def _acts_by_mode(layer: nn.Module) -> bool:
 
 @RULE.check(evidence.ScriptRan)
 def _check(ran: evidence.ScriptRan) -> Iterator[Finding]:
-    log = ran.follower(ModeLog)
+    log = ran.callback(ModeLog)
     for judge in (_trains_in_eval_mode, _validates_in_train_mode):
         if finding := next(filter(None, (judge(network, ran) for network in log.networks)), None):
             yield finding

@@ -27,7 +27,7 @@ import torch
 from preflight._core import debug
 from preflight._core.finding import Finding
 from preflight._core.words import counted
-from preflight._loop.follower import Follower
+from preflight._loop.callback import LoopCallback
 from preflight._loop.run import Run
 from preflight._rules.loop._scripts import at
 from preflight._rules.rule import NotApplicable, Rule, Skip
@@ -61,7 +61,7 @@ _MOST_VALUES = 4096  # of a tensor, that are compared
 _MEASURING_LIMIT = 1e4  # a clip this loose is only there for the norm that it returns
 
 
-class Witness:
+class GradientSample:
     """A parameter whose gradient is compared from one event to the next."""
 
     def __init__(self, parameter: torch.Tensor) -> None:
@@ -85,19 +85,21 @@ class Witness:
 
 
 @dataclass
-class Course:
+class OptimizerStats:
     """One optimizer's steps. Each count is of the steps that were looked at."""
 
     built_line: str | None
-    witnesses: list[Witness] = field(default_factory=list)
+    sampled_parameters: list[GradientSample] = field(default_factory=list)
     step_line: str | None = None
     backward_line: str | None = None
     clearing_line: str | None = None  # of the zero_grad that dropped an unused gradient
-    first_weights: Witness | None = None  # from before its first step
+    first_weights: GradientSample | None = None  # from before its first step
     has_gradient: bool = False  # in the step that is under way
     has_stepped: bool = False  # at any point of the run
     steps: int = 0
-    stale: Counter[int] = field(default_factory=Counter)  # by witness: steps that applied an earlier step's gradient
+    stale: Counter[int] = field(
+        default_factory=Counter
+    )  # by sampled parameter: steps that applied an earlier step's gradient
     empty: int = 0  # steps with no gradient at all
     scaled: int = 0  # steps that applied a gradient which a GradScaler had multiplied
     wasteful: int = 0  # steps before which the gradients of other batches were dropped
@@ -118,16 +120,16 @@ class Clips:
 
 
 @RULE.watch
-class GradientLog(Follower):
+class GradientLog(LoopCallback):
     """What becomes of gradients between backward and the update, on a few parameters in the first real steps."""
 
     kinds = frozenset({Kind.BATCH, Kind.BACKWARD, Kind.ZERO_GRAD, Kind.UNSCALE, Kind.CLIP, Kind.OPTIMIZER_STEP})
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self.courses: list[Course] = []
+        self.optimizers: list[OptimizerStats] = []
         self.clips: dict[str | None, Clips] = {}  # by line
-        self._of: weakref.WeakKeyDictionary[Any, Course] = weakref.WeakKeyDictionary()
+        self._of: weakref.WeakKeyDictionary[Any, OptimizerStats] = weakref.WeakKeyDictionary()
         self._batches = 0
         self._last: Kind | None = None  # of backward and the update
         self._clearing_line: str | None = None
@@ -135,8 +137,8 @@ class GradientLog(Follower):
         self._is_scaled = self._has_unscaled = False
 
     def before(self, event: Event) -> None:
-        if event.kind is Kind.OPTIMIZER_STEP and (course := self._course_of(event.subject)):
-            course.has_stepped = True
+        if event.kind is Kind.OPTIMIZER_STEP and (stats := self._stats_of(event.subject)):
+            stats.has_stepped = True
         if not self._is_looking():
             return
         if event.kind is Kind.BATCH:
@@ -161,18 +163,18 @@ class GradientLog(Follower):
                 elif event.kind is Kind.OPTIMIZER_STEP:
                     self._after_step(event)
                 else:
-                    for witness in (each for course in self.courses for each in course.witnesses):
-                        witness.look()
+                    for sampled in (each for stats in self.optimizers for each in stats.sampled_parameters):
+                        sampled.look()
 
     def _is_looking(self) -> bool:
         history = self._run.history
         return history.is_real and max(history.backwards, history.steps) < _MOST_BACKWARDS
 
-    def _course_of(self, optimizer: Any) -> Course | None:
+    def _stats_of(self, optimizer: Any) -> OptimizerStats | None:
         built = self._run.updates.built
         if optimizer not in self._of and optimizer in built:
-            self._of[optimizer] = Course(built[optimizer])
-            self.courses.append(self._of[optimizer])
+            self._of[optimizer] = OptimizerStats(built[optimizer])
+            self.optimizers.append(self._of[optimizer])
         return self._of.get(optimizer)
 
     def _note_clip(self, event: Event) -> None:
@@ -193,62 +195,62 @@ class GradientLog(Follower):
             clips.idle, clips.useful = clips.idle + is_idle, clips.useful + (not is_idle)
         self._open_clips, self._last = [], event.kind
         is_touched = self._look_for_clearing()
-        if event.kind is Kind.OPTIMIZER_STEP and (course := self._of.get(event.subject)):
+        if event.kind is Kind.OPTIMIZER_STEP and (stats := self._of.get(event.subject)):
             is_fused = getattr(event.subject, "grad_scale", None) is not None
-            course.scaled += self._is_scaled and not (self._has_unscaled or is_fused or is_touched)
-            course.step_line = course.step_line or event.line
-            course.has_gradient = any(map(_has_gradient, parameters_of(event.subject)))
-            course.first_weights = course.first_weights or Witness(parameters_of(event.subject)[-1])
+            stats.scaled += self._is_scaled and not (self._has_unscaled or is_fused or is_touched)
+            stats.step_line = stats.step_line or event.line
+            stats.has_gradient = any(map(_has_gradient, parameters_of(event.subject)))
+            stats.first_weights = stats.first_weights or GradientSample(parameters_of(event.subject)[-1])
 
     def _look_for_clearing(self) -> bool:
         """Return whether the script has changed a gradient since the last event."""
         is_any_touched = False
-        for course in self.courses:
-            touched = [witness for witness in course.witnesses if witness.look()]
-            for witness in touched:
-                witness.is_used = witness.is_stale = False
+        for stats in self.optimizers:
+            touched = [sampled for sampled in stats.sampled_parameters if sampled.look()]
+            for sampled in touched:
+                sampled.is_used = sampled.is_stale = False
             is_any_touched |= bool(touched)
-            course.foreign_line = None if touched else course.foreign_line
-            if course.waiting and touched and all(witness.is_empty for witness in course.witnesses):
-                line, batch, step = course.waiting
+            stats.foreign_line = None if touched else stats.foreign_line
+            if stats.waiting and touched and all(sampled.is_empty for sampled in stats.sampled_parameters):
+                line, batch, step = stats.waiting
                 is_of_another_batch = batch != self._batches and step == self._run.history.steps
-                course.dropped += is_of_another_batch and line == course.backward_line
-                course.clearing_line, course.waiting = self._clearing_line, None
+                stats.dropped += is_of_another_batch and line == stats.backward_line
+                stats.clearing_line, stats.waiting = self._clearing_line, None
         return is_any_touched
 
     def _after_backward(self, event: Event) -> None:
         self._is_scaled, reached = event.is_scaled, []
         for optimizer in list(self._run.updates.built):
-            if (course := self._course_of(optimizer)) is None:
+            if (stats := self._stats_of(optimizer)) is None:
                 continue
-            given = [witness for witness in course.witnesses if witness.look()]
-            if not course.witnesses:
-                given = course.witnesses = [Witness(each) for each in _chosen(parameters_of(optimizer))]
-            for witness in given:
-                witness.is_stale |= witness.is_used
+            given = [sampled for sampled in stats.sampled_parameters if sampled.look()]
+            if not stats.sampled_parameters:
+                given = stats.sampled_parameters = [GradientSample(each) for each in _chosen(parameters_of(optimizer))]
+            for sampled in given:
+                sampled.is_stale |= sampled.is_used
             if given:
-                course.has_gradient = True  # an optimizer's closure calls backward inside its step
-                course.waiting = event.line, self._batches, self._run.history.steps
-                course.backward_line = course.backward_line or event.line
-                reached.append(course)
+                stats.has_gradient = True  # an optimizer's closure calls backward inside its step
+                stats.waiting = event.line, self._batches, self._run.history.steps
+                stats.backward_line = stats.backward_line or event.line
+                reached.append(stats)
         if len(reached) == 1 and reached[0].foreign_line not in (None, event.line):
-            course = reached[0]
-            course.polluted, course.polluting_line, course.foreign_line = course.polluted + 1, course.foreign_line, None
+            stats = reached[0]
+            stats.polluted, stats.polluting_line, stats.foreign_line = stats.polluted + 1, stats.foreign_line, None
 
     def _after_step(self, event: Event) -> None:
-        if (course := self._of.get(event.subject)) is None:
+        if (stats := self._of.get(event.subject)) is None:
             return
-        for other in self.courses:
-            is_reached_too = other is not course and other.waiting and other.waiting == course.waiting
+        for other in self.optimizers:
+            is_reached_too = other is not stats and other.waiting and other.waiting == stats.waiting
             other.foreign_line = other.waiting[0] if is_reached_too and other.waiting else None
-        course.wasteful += course.dropped > 0 and course.steps > 0  # a GradScaler drops the first ones on purpose
-        course.empty += not course.has_gradient
-        course.most_dropped = max(course.most_dropped, course.dropped)
-        course.steps, course.dropped, course.waiting = course.steps + 1, 0, None
-        for number, witness in enumerate(course.witnesses):
-            witness.look()
-            course.stale[number] += witness.is_stale
-            witness.is_used, witness.is_stale = not witness.is_empty, False
+        stats.wasteful += stats.dropped > 0 and stats.steps > 0  # a GradScaler drops the first ones on purpose
+        stats.empty += not stats.has_gradient
+        stats.most_dropped = max(stats.most_dropped, stats.dropped)
+        stats.steps, stats.dropped, stats.waiting = stats.steps + 1, 0, None
+        for number, sampled in enumerate(stats.sampled_parameters):
+            sampled.look()
+            stats.stale[number] += sampled.is_stale
+            sampled.is_used, sampled.is_stale = not sampled.is_empty, False
 
 
 def _chosen(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -272,8 +274,8 @@ def _are_equal(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
 
 @RULE.check(evidence.ScriptRan)
 def _check(ran: evidence.ScriptRan) -> Iterator[Finding]:
-    log, history = ran.follower(GradientLog), ran.run.history
-    found = [finding for course in log.courses if (finding := _of_an_optimizer(course, ran))]
+    log, history = ran.callback(GradientLog), ran.run.history
+    found = [finding for stats in log.optimizers if (finding := _of_an_optimizer(stats, ran))]
     if history.rates:
         found += [finding for line, clips in log.clips.items() if (finding := _of_a_clip(line, clips))]
     yield from {(finding.message, finding.source): finding for finding in found}.values()
@@ -301,45 +303,49 @@ def _of_a_step(opened: evidence.Opened) -> Finding | None:
     return None
 
 
-def _of_an_optimizer(course: Course, ran: evidence.ScriptRan) -> Finding | None:
-    history, later_steps = ran.run.history, course.steps - 1
-    if not course.has_stepped:
-        is_over = ran.ending.is_finished or (not history.steps and history.backwards > _LEAST_BACKWARDS)
-        if not is_over or not course.witnesses or any(witness.has_moved for witness in course.witnesses):
+def _of_an_optimizer(stats: OptimizerStats, ran: evidence.ScriptRan) -> Finding | None:
+    history, later_steps = ran.run.history, stats.steps - 1
+    if not stats.has_stepped:
+        is_over = ran.result.is_finished or (not history.steps and history.backwards > _LEAST_BACKWARDS)
+        if (
+            not is_over
+            or not stats.sampled_parameters
+            or any(sampled.has_moved for sampled in stats.sampled_parameters)
+        ):
             return None
-        message = f"The optimizer that is built{at(course.built_line)} never steps, though its weights get gradients."
+        message = f"The optimizer that is built{at(stats.built_line)} never steps, though its weights get gradients."
         effect = f"they are the same after {counted(history.backwards, 'backward pass', 'backward passes')}"
-        return _warning(message, "call its step() after backward", effect, course.backward_line)
-    if course.empty == course.steps >= _LEAST_STEPS and not (course.first_weights and course.first_weights.has_moved):
-        return _without_gradients(course, history.backwards)
-    if _is_usual(max(course.stale.values(), default=0), later_steps):
-        which = "The gradients" if min(course.stale.values()) else "Some of the optimizer's gradients"
+        return _warning(message, "call its step() after backward", effect, stats.backward_line)
+    if stats.empty == stats.steps >= _LEAST_STEPS and not (stats.first_weights and stats.first_weights.has_moved):
+        return _without_gradients(stats, history.backwards)
+    if _is_usual(max(stats.stale.values(), default=0), later_steps):
+        which = "The gradients" if min(stats.stale.values()) else "Some of the optimizer's gradients"
         message = f"{which} are not cleared between steps, so each step also applies those of the steps before it."
         effect = f"step {history.steps:,} follows the sum of {history.steps:,} gradients"
-        effect = effect if max(course.stale.values()) == later_steps else "batches count several times"
-        return _warning(message, "call optimizer.zero_grad() after each step", effect, course.step_line)
-    if _is_usual(course.polluted, course.steps):
-        message = f"This step also applies what backward{at(course.polluting_line)} left, for another network's loss."
+        effect = effect if max(stats.stale.values()) == later_steps else "batches count several times"
+        return _warning(message, "call optimizer.zero_grad() after each step", effect, stats.step_line)
+    if _is_usual(stats.polluted, stats.steps):
+        message = f"This step also applies what backward{at(stats.polluting_line)} left, for another network's loss."
         fix = "call this optimizer's zero_grad() just before its own backward"
-        return _warning(message, fix, "in a GAN, the discriminator learns to be fooled", course.step_line)
-    if course.wasteful == later_steps >= _LEAST_STEPS:
+        return _warning(message, fix, "in a GAN, the discriminator learns to be fooled", stats.step_line)
+    if stats.wasteful == later_steps >= _LEAST_STEPS:
         message = "The gradients are cleared at every batch, and applied only now and then."
-        effect = f"{course.most_dropped} of every {course.most_dropped + 1} batches teach nothing"
-        return _warning(message, "call zero_grad() only right after step()", effect, course.clearing_line)
-    if _is_usual(course.scaled, course.steps):
+        effect = f"{stats.most_dropped} of every {stats.most_dropped + 1} batches teach nothing"
+        return _warning(message, "call zero_grad() only right after step()", effect, stats.clearing_line)
+    if _is_usual(stats.scaled, stats.steps):
         message = "The loss is multiplied by a GradScaler, and the optimizer steps on gradients that are still scaled."
         fix = "call scaler.step(optimizer) and scaler.update() in place of optimizer.step()"
-        return _warning(message, fix, "updates are too large, and overflows are not skipped", course.step_line)
+        return _warning(message, fix, "updates are too large, and overflows are not skipped", stats.step_line)
     return None
 
 
-def _without_gradients(course: Course, backwards: int) -> Finding | None:
+def _without_gradients(stats: OptimizerStats, backwards: int) -> Finding | None:
     if not backwards:
         message = "The optimizer steps, and backward is never called."
-        return _warning(message, "call loss.backward() before the step", "no weight ever changes", course.step_line)
-    if not course.witnesses:
+        return _warning(message, "call loss.backward() before the step", "no weight ever changes", stats.step_line)
+    if not stats.sampled_parameters:
         return None  # its weights get none, which is another rule's
-    return _warning(*_CLEARED_EARLY, course.clearing_line or course.step_line)
+    return _warning(*_CLEARED_EARLY, stats.clearing_line or stats.step_line)
 
 
 def _of_a_clip(line: str | None, clips: Clips) -> Finding | None:

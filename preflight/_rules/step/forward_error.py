@@ -1,7 +1,7 @@
 """The model fails, crashes or never returns, for another reason.
 
 Why it matters: training ends at the first batch that takes that path through the model.
-Found by: witness batches and the sweep, and bisecting a batch that fails. A sample is named only if it also fails in
+Found by: unusual samples and the sweep, and bisecting a batch that fails. A sample is named only if it also fails in
     other batches, which pass without it. Where the job is only described wrongly, the fix is a `step` to write.
 Not reported: a batch that training would not form.
 Fix: correct the line that fails, or the samples that lead there

@@ -76,7 +76,7 @@ def _untrained_in_a_script(looped: evidence.Looped) -> Iterator[Finding]:
     given = updates.given & parameters.keys()
     seen = _Seen(run.models, run.names, parameters, given, *optimizers, watch.called, leaves, watch.made)
     # A later stage may yet use them, or give them an optimizer, where not every step was real.
-    is_whole = run.history.is_real and run.ending is not None and run.ending.is_finished
+    is_whole = run.history.is_real and run.result is not None and run.result.is_finished
     is_one_stage = len(run.history.rates) == len(updates.optimizers)
     for found in _find_untrained(seen):
         finding = _finding(found, is_whole, 1, None)

@@ -78,7 +78,7 @@ def _runs_out(needed_of_host: evidence.HostNeeded) -> Finding | None:
 @RULE.check(evidence.ScriptRan)
 def _model_too_large(ran: evidence.ScriptRan) -> Finding | None:
     """It is this machine that falls short, so the script is not at fault."""
-    if (oversized := ran.ending.oversized) is None:
+    if (oversized := ran.result.oversized) is None:
         return None
     if oversized.pretrained:
         what = f"With {oversized.pretrained}, the script would have {size(oversized.weight_bytes)} of weights"

@@ -18,10 +18,10 @@ import torch
 
 from preflight._core.finding import Finding
 from preflight._rules.rule import Rule, Skip
-from preflight._rules.tokens._lesson import lesson_of
+from preflight._rules.tokens._token_targets import token_targets_of
 from preflight._stages import evidence
-from preflight._supervision.lesson import Lesson
-from preflight._supervision.sight import Padding
+from preflight._targets.attention import Padding
+from preflight._targets.token_targets import TokenTargets
 
 RULE = Rule(__name__, needs=evidence.Taught)
 
@@ -30,35 +30,34 @@ _UNMASKED = (torch.nn.RNNBase, torch.nn.RNNCellBase, torch.nn.Conv1d, torch.nn.C
 
 @RULE.check(evidence.Taught)
 def _leaks(taught: evidence.Taught) -> Iterator[Finding]:
-    lesson, sight = lesson_of(taught), taught.sight
-    if sight is None:
+    token_targets, attention = token_targets_of(taught), taught.attention
+    if attention is None:
         raise Skip("there was no time left")
-    if sight.future and lesson.offset in (1, 2):
-        message = (
-            f"The model is asked for the next token, and can see it: {_by(sight.future)} when only later tokens change."
-        )
+    if attention.future and token_targets.offset in (1, 2):
+        moves = _by(attention.future)
+        message = f"The model is asked for the next token, and can see it: {moves} when only later tokens change."
         fix = "pass a causal mask, or is_causal=True; make recurrent layers one-way, and pad convolutions on the left"
         yield RULE.finding("warning", message, fix, effect="it learns to copy its targets, and cannot generate")
-    elif sight.documents:
+    elif attention.documents:
         message = (
             "The positions restart at each packed document, but the documents see each other: "
-            f"{_by(sight.documents)} when only an earlier one changes."
+            f"{_by(attention.documents)} when only an earlier one changes."
         )
         fix = "mask each document apart; for Transformers, drop attention_mask and set use_cache=False"
         yield RULE.finding("warning", message, fix, effect="each text is learnt in the context of unrelated ones")
-    elif sight.padding and not lesson.rows_pooled_at_padding:  # which is token-format's
-        yield _sees_padding(sight.padding, lesson)
-    elif sight.obstacles:
-        raise Skip(sight.obstacles[0])
+    elif attention.padding and not token_targets.rows_pooled_at_padding:  # which is token-format's
+        yield _sees_padding(attention.padding, token_targets)
+    elif attention.obstacles:
+        raise Skip(attention.obstacles[0])
 
 
-def _sees_padding(padding: Padding, lesson: Lesson) -> Finding:
+def _sees_padding(padding: Padding, token_targets: TokenTargets) -> Finding:
     message = f"A row depends on its padding: {_by(padding.moved)} when its {padding.count:,} pads are taken away."
     fix = "pass the padding mask to attention, and leave the padding out of any mean or maximum"
     if not padding.is_read:
         message += " The padding is on the left, and shifts the positions of the real tokens."
         fix = "pad on the right, or pass position_ids that start at each row's first real token"
-    layers = list(lesson.lookup.call.module.modules())
+    layers = list(token_targets.lookup.call.module.modules())
     attends = padding.moves_tokens or any("attention" in type(layer).__name__.lower() for layer in layers)
     is_meant_hidden = (attends or padding.has_mask) and not any(isinstance(layer, _UNMASKED) for layer in layers)
     effect = "a prediction depends on the longest text in its batch"

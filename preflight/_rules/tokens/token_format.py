@@ -13,9 +13,9 @@ from __future__ import annotations
 
 from preflight._core.finding import Finding
 from preflight._rules.rule import Rule
-from preflight._rules.tokens._lesson import lesson_of, rows_of
+from preflight._rules.tokens._token_targets import rows_of, token_targets_of
 from preflight._stages import evidence
-from preflight._supervision.endings import commonest
+from preflight._targets.endings import commonest
 
 RULE = Rule(__name__, needs=evidence.TokensCounted)
 
@@ -26,13 +26,13 @@ _SOME = 0.01  # of the rows: one source of a mixed dataset
 
 @RULE.check(evidence.Taught)
 def _pools_padding(taught: evidence.Taught) -> Finding | None:
-    lesson = lesson_of(taught)
-    if not (count := lesson.rows_pooled_at_padding):
+    token_targets = token_targets_of(taught)
+    if not (count := token_targets.rows_pooled_at_padding):
         return None
-    is_on_left = not lesson.rows.is_real[:, 0].all()
+    is_on_left = not token_targets.rows.is_real[:, 0].all()
     side, other, end = ("left", "right", "first") if is_on_left else ("right", "left", "last")
     message = (
-        f"The model reads one position of each row, and in {rows_of(count, len(lesson.rows.tokens))} of a batch "
+        f"The model reads one position of each row, and in {rows_of(count, len(token_targets.rows.tokens))} of a batch "
         f"that is padding: they are padded on the {side}."
     )
     fix = f"read each row's {end} real token, by its mask or its length, or pad on the {other}"

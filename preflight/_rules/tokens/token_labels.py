@@ -22,11 +22,11 @@ from preflight._core.finding import Finding
 from preflight._core.words import agree, share_of
 from preflight._data.batches import Batches
 from preflight._rules.rule import NotApplicable, Rule, Skip
-from preflight._rules.tokens._lesson import lesson_of, rows_of
+from preflight._rules.tokens._token_targets import rows_of, token_targets_of
 from preflight._stages import evidence
-from preflight._supervision.arrays import arrays_of
-from preflight._supervision.endings import commonest
-from preflight._supervision.layout import field_without_targets
+from preflight._targets.arrays import arrays_of
+from preflight._targets.endings import commonest
+from preflight._targets.layout import field_without_targets
 
 RULE = Rule(__name__, needs=evidence.TokensCounted)
 
@@ -41,13 +41,13 @@ _NO_TARGET = "check the marker or the mask that selects the targets, and raise t
 
 @RULE.check(evidence.Taught)
 def _shift(taught: evidence.Taught) -> Finding | None:
-    offset, sight = lesson_of(taught).offset, taught.sight
+    offset, attention = token_targets_of(taught).offset, taught.attention
     if offset == 2:
         message = "The targets are shifted twice: each output is asked for the token after the next."
         fix = "shift in one place. Transformers' models shift `labels` themselves, so pass a copy of input_ids"
         return RULE.finding("warning", message, fix, effect="the loss falls, and generation skips every other token")
     # An autoencoder reads the whole row, and a backward model what follows. Only a causal one just copies.
-    if offset is not None and offset <= 0 and sight and sight.future == 0 and sight.past:
+    if offset is not None and offset <= 0 and attention and attention.future == 0 and attention.past:
         what = "are not shifted: each output is asked for its own input"
         what = "are shifted the wrong way: each output is asked for the token before it" if offset else what
         fix = "compare the outputs without the last position with the tokens without the first"
@@ -72,7 +72,7 @@ def _no_targets(counted: evidence.TokensCounted) -> Finding | None:
     if not counted.has_targets:
         if counted.tally.has_pairs:
             return None
-        if counted.lesson and counted.lesson.reads_each_position:
+        if counted.token_targets and counted.token_targets.reads_each_position:
             raise Skip("the targets of the step are in no field of the batch, or there are none", is_listed=False)
         raise NotApplicable("the targets are not tokens")
     rows, samples = counted.tally.rows, counted.tally.without_targets
@@ -91,7 +91,11 @@ def _no_targets(counted: evidence.TokensCounted) -> Finding | None:
         fix = "raise the maximum length, shorten the prompt and not the answer, or drop these samples"
     elif is_empty.all():
         fix = "check the marker or the mask that selects the targets: a marker's ids may differ in context"
-    loss = counted.lesson.lookup.call.loss if counted.lesson and not counted.lesson.has_gradient else None
+    loss = (
+        counted.token_targets.lookup.call.loss
+        if counted.token_targets and not counted.token_targets.has_gradient
+        else None
+    )
     if loss is not None and not math.isfinite(loss):
         return RULE.finding(
             "error", message, fix, samples, field=counted.target_field, effect="the loss is NaN, and nothing is learnt"
@@ -111,7 +115,7 @@ def _supervised_padding(counted: evidence.TokensCounted) -> Finding | None:
     effect = "the loss looks better than the model is, and the real tokens get that much less of the gradient"
     # Without a step, a loss that ignores the pad cannot be told from one that does not.
     return RULE.finding(
-        "warning" if counted.lesson else "info", message, fix, field=counted.target_field, effect=effect
+        "warning" if counted.token_targets else "info", message, fix, field=counted.target_field, effect=effect
     )
 
 

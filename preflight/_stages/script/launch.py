@@ -20,10 +20,10 @@ from preflight._core.event_sink import EventSink
 from preflight._core.settings import Script, Settings
 from preflight._device.device import Device
 from preflight._device.meta import Oversized, refusing_large_models
-from preflight._loop.ending import Ending
-from preflight._loop.overseer import overseeing
+from preflight._loop.hang_monitor import monitoring
 from preflight._loop.replay_policy import RunSpec
 from preflight._loop.run import Run
+from preflight._loop.run_result import RunResult
 from preflight._stages.device import choose_scripts_device
 from preflight._system.containment.contain import Containment
 from preflight._system.fork_server import Fork
@@ -32,7 +32,7 @@ from preflight._tensors.seeds import seed_globals
 _TOO_LARGE = "its model is too large for this machine"
 
 # What a new process is to do. It is pickled, and answers through the connection.
-Errand = Callable[["Launch", Connection], None]
+ChildTask = Callable[["Launch", Connection], None]
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Launch:
     execute: Callable[[Sequence[str]], None]  # takes more arguments
     readable: Callable[[DataLoader], DataLoader | str]  # gives a loader that can be scanned, or why there is none
     # Takes a layer's name, and gives the process. Only the first process has it.
-    again: Callable[[str, Errand], AbstractContextManager[Fork]] | None = None
+    again: Callable[[str, ChildTask], AbstractContextManager[Fork]] | None = None
     # Encloses a run, and takes its further arguments. It may follow the script into other processes.
     around: Callable[[Run, Sequence[str]], AbstractContextManager[None]] = lambda *_: contextlib.nullcontext()
     device: Device | None = None  # if it is active already
@@ -62,26 +62,26 @@ class Launch:
         run.excuse, run.machine, run.publish = self.containment.blame, self.settings.machine, self.containment.publish
         return run
 
-    def answer_of(self, layer: str, errand: Errand, spec: RunSpec) -> Any:
-        """Do an errand in a further run of that spec, and return what it sends. Raises ForkLost."""
+    def answer_of(self, layer: str, task: ChildTask, spec: RunSpec) -> Any:
+        """Do a task in a further run of that spec, and return what it sends. Raises ForkLost."""
         assert self.again is not None
-        with self.again(layer, errand) as fork:
+        with self.again(layer, task) as fork:
             answer = fork.receive(Deadline(budget.SCRIPT_BUILD_S + self.build_s + spec.deadline_s))
         budget.current().end.extend(self.build_s)  # like the first run's, its building is not counted
         return answer
 
-    def carry_out(self, run: Run, more_args: Sequence[str] = ()) -> Ending:
+    def run(self, run: Run, more_args: Sequence[str] = ()) -> RunResult:
         seed_globals(self.settings.seed)  # so that a second run meets what the first did
         root = self.first_process or os.getpid()
 
         def refuse(oversized: Oversized) -> NoReturn:
-            run.ending = run.ending or Ending(run.history.now(), _TOO_LARGE, oversized=oversized)
+            run.result = run.result or RunResult(run.history.now(), _TOO_LARGE, oversized=oversized)
             run.stop(_TOO_LARGE)
 
         may_be_large = self.settings.full or run.device.needs_guard  # a real GPU will hold it
         with (
             self.around(run, more_args),
             contextlib.nullcontext() if may_be_large else refusing_large_models(refuse),
-            overseeing(run, self.containment, self.settings.checks.hang_s, root),
+            monitoring(run, self.containment, self.settings.checks.hang_s, root),
         ):
-            return run.carry_out(functools.partial(self.execute, more_args))
+            return run.run(functools.partial(self.execute, more_args))

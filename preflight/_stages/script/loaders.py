@@ -13,8 +13,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from preflight._core.event_sink import EventSink
-from preflight._loop.feeds import Feed, Source
-from preflight._loop.follower import Follower
+from preflight._loop.callback import LoopCallback
+from preflight._loop.loader_iterator import LoaderIterator, Source
 from preflight._loop.places import users_frames
 from preflight._loop.run import Run
 from preflight._loop.trial import Trials
@@ -32,7 +32,7 @@ _TRAINING = re.compile(r"train(?!er)", re.IGNORECASE)
 
 
 @dataclass(eq=False)
-class Met:
+class SeenLoader:
     """A loader, from its first batch on."""
 
     loader: DataLoader
@@ -49,77 +49,87 @@ class Met:
     stepped: set[Hashable] = field(default_factory=set)  # the samples of real steps. A stream's are by position
 
 
-class Loaders(Follower):
-    def __init__(self, run: Run, sink: EventSink, scan: Callable[[Met], None], takes_snapshots: bool = True) -> None:
+class Loaders(LoopCallback):
+    def __init__(
+        self, run: Run, sink: EventSink, scan: Callable[[SeenLoader], None], takes_snapshots: bool = True
+    ) -> None:
         """`scan` is called for each loader that has been given a split's name."""
         self._run, self._sink, self._scan = run, sink, scan
         self._takes_snapshots = takes_snapshots
-        self.met: list[Met] = []
-        self._by_source: dict[Source, Met] = {}
+        self.seen: list[SeenLoader] = []
+        self._by_source: dict[Source, SeenLoader] = {}
         self._counter = Counter()
 
-    def pass_begins(self, feed: Feed) -> None:
-        run, number = self._run, self._counter.count(feed)
-        for met in self.met:
-            met.is_used_in_training |= met.loader.dataset is feed.loader.dataset and run.history.backwards > 0
+    def pass_begins(self, iterator: LoaderIterator) -> None:
+        run, number = self._run, self._counter.count(iterator)
+        for seen in self.seen:
+            seen.is_used_in_training |= seen.loader.dataset is iterator.loader.dataset and run.history.backwards > 0
         if number is None:
             return
-        variables = _variables_for(feed.loader)
-        if any(_is_the_same(met, feed.loader, variables) for met in self.met):
+        variables = _variables_for(iterator.loader)
+        if any(_is_the_same(seen, iterator.loader, variables) for seen in self.seen):
             return
-        if sum(met.name is not None for met in self.met) >= _MOST_LOADERS or len(self.met) >= 2 * _MOST_LOADERS:
+        if sum(seen.name is not None for seen in self.seen) >= _MOST_LOADERS or len(self.seen) >= 2 * _MOST_LOADERS:
             self._sink.skip("other loaders", f"only the first {_MOST_LOADERS} that the script iterates were scanned")
             return
-        met = self._by_source[feed.source] = Met(feed.loader, feed.source, number, variables, not run.is_own_thread())
-        met.is_used_in_training = run.history.backwards > 0
-        self.met.append(met)
-        if self._takes_snapshots and not met.is_in_a_thread and self._can_fork():
+        seen = self._by_source[iterator.source] = SeenLoader(
+            iterator.loader, iterator.source, number, variables, not run.is_own_thread()
+        )
+        seen.is_used_in_training = run.history.backwards > 0
+        self.seen.append(seen)
+        if self._takes_snapshots and not seen.is_in_a_thread and self._can_fork():
             with run.paused():
                 forked = split_off()
             if isinstance(forked, Connection):
                 self._sink.divert(lambda _: None)
                 run.adopt_process()
-                Trials(run, feed, forked, is_forked=True)
+                Trials(run, iterator, forked, is_forked=True)
             else:
-                met.snapshot = forked
+                seen.snapshot = forked
 
-    def batch_is_given(self, feed: Feed, batch: Any) -> None:
-        if not self._run.policy.is_replaying and (met := self._by_source.get(feed.source)):
-            size = feed.loader.batch_size or 1
-            indices = feed.indices if isinstance(feed.indices, list | tuple) else [feed.indices]
-            positions = range((feed.served - 1) * size, feed.served * size)
-            is_indexed = not feed.source.is_stream and all(isinstance(index, int | str) for index in indices[:1])
-            met.stepped.update(indices if is_indexed else positions)
+    def batch_is_given(self, iterator: LoaderIterator, batch: Any) -> None:
+        if not self._run.policy.is_replaying and (seen := self._by_source.get(iterator.source)):
+            size = iterator.loader.batch_size or 1
+            indices = iterator.indices if isinstance(iterator.indices, list | tuple) else [iterator.indices]
+            positions = range((iterator.served - 1) * size, iterator.served * size)
+            is_indexed = not iterator.source.is_stream and all(isinstance(index, int | str) for index in indices[:1])
+            seen.stepped.update(indices if is_indexed else positions)
 
     def step_ends(self) -> None:
-        if self._run.feed and (met := self._by_source.get(self._run.feed.source)):
-            met.has_trained = True
+        if self._run.iterator and (seen := self._by_source.get(self._run.iterator.source)):
+            seen.has_trained = True
 
-    def role_is_known(self, feed: Feed) -> None:
-        if (met := self._by_source.get(feed.source)) is None:  # the same data came before, in a pass of no known role
-            met = next((met for met in self.met if not met.name and met.loader.dataset is feed.loader.dataset), None)
-        if met and not met.name:
-            self._name(met, feed.source.role == "train")
+    def role_is_known(self, iterator: LoaderIterator) -> None:
+        if (
+            seen := self._by_source.get(iterator.source)
+        ) is None:  # the same data came before, in a pass of no known role
+            seen = next(
+                (seen for seen in self.seen if not seen.name and seen.loader.dataset is iterator.loader.dataset), None
+            )
+        if seen and not seen.name:
+            self._name(seen, iterator.source.role == "train")
 
     def name_the_rest(self) -> None:
         """Take the loaders whose role never showed, since the script ended or took only one batch of each."""
-        for met in sorted(self.met, key=lambda met: not met.has_trained):
-            if not met.name:
-                is_first = all(other.name != "train" for other in self.met) and not _VALIDATING.search(met.variables)
-                self._name(met, met.has_trained or is_first)
+        for seen in sorted(self.seen, key=lambda seen: not seen.has_trained):
+            if not seen.name:
+                is_first = all(other.name != "train" for other in self.seen) and not _VALIDATING.search(seen.variables)
+                self._name(seen, seen.has_trained or is_first)
 
     def close(self) -> None:
-        for met in self.met:
-            if met.snapshot:
-                met.snapshot.close()
+        for seen in self.seen:
+            if seen.snapshot:
+                seen.snapshot.close()
 
-    def _name(self, met: Met, trains: bool) -> None:
+    def _name(self, seen: SeenLoader, trains: bool) -> None:
         # A loader that the script calls its training data is no validation set, though it is only evaluated on.
-        is_training_data = _TRAINING.search(met.variables) and not _VALIDATING.search(met.variables.replace("eval", ""))
+        is_training_data = _TRAINING.search(seen.variables) and not _VALIDATING.search(
+            seen.variables.replace("eval", "")
+        )
         kind = "train" if trains or is_training_data else "val"
-        count = sum((other.name or "").startswith(kind) for other in self.met)
-        met.name = f"{kind}-{count + 1}" if count else kind
-        self._scan(met)
+        count = sum((other.name or "").startswith(kind) for other in self.seen)
+        seen.name = f"{kind}-{count + 1}" if count else kind
+        self._scan(seen)
 
     def _can_fork(self) -> bool:
         if self._run.device.needs_guard or torch.cuda.is_initialized():
@@ -134,21 +144,21 @@ class Counter:
     def __init__(self) -> None:
         self._count = 0
 
-    def count(self, feed: Feed) -> int | None:
+    def count(self, iterator: LoaderIterator) -> int | None:
         """Return the loader's number, or None if it has been counted."""
-        if feed.source.is_counted:
+        if iterator.source.is_counted:
             return None
-        feed.source.is_counted, self._count = True, self._count + 1
+        iterator.source.is_counted, self._count = True, self._count + 1
         return self._count - 1
 
 
-def _is_the_same(met: Met, loader: DataLoader, variables: str) -> bool:
+def _is_the_same(seen: SeenLoader, loader: DataLoader, variables: str) -> bool:
     """Return whether a loader gives the data of one that has been met, for the same purpose."""
-    is_now_validation = _VALIDATING.search(variables.replace("eval", "")) and not _VALIDATING.search(met.variables)
-    is_sampled_alike = type(loader.sampler) is type(met.loader.sampler)
-    if met.loader.dataset is not loader.dataset or (met.name == "train" and is_now_validation and is_sampled_alike):
+    is_now_validation = _VALIDATING.search(variables.replace("eval", "")) and not _VALIDATING.search(seen.variables)
+    is_sampled_alike = type(loader.sampler) is type(seen.loader.sampler)
+    if seen.loader.dataset is not loader.dataset or (seen.name == "train" and is_now_validation and is_sampled_alike):
         return False
-    return _chosen(loader) is _chosen(met.loader) and loader.collate_fn == met.loader.collate_fn
+    return _chosen(loader) is _chosen(seen.loader) and loader.collate_fn == seen.loader.collate_fn
 
 
 def _chosen(loader: DataLoader) -> Any:

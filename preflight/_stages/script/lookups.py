@@ -19,7 +19,7 @@ import torch
 
 from preflight._core import debug
 from preflight._core.failure import is_users
-from preflight._loop.follower import Follower
+from preflight._loop.callback import LoopCallback
 from preflight._loop.places import users_frames
 from preflight._loop.run import Run
 from preflight._system.patch import Patch
@@ -54,7 +54,7 @@ _LOOKS: list[tuple[Any, tuple[str, ...], Callable[..., str]]] = [
 ]
 
 
-class LookupLog(Follower):
+class LookupLog(LoopCallback):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._patterns: defaultdict[tuple[str, int], list[str]] = defaultdict(list)  # by file and line

@@ -17,17 +17,17 @@ from preflight._core.deadline import Deadline
 from preflight._core.errors import BatchUnavailable
 from preflight._data.batches import CollateResult
 from preflight._device.footprint import Footprint
-from preflight._loop.ending import Ending
-from preflight._loop.feeds import Feed
-from preflight._loop.follower import Follower
+from preflight._loop.callback import LoopCallback
+from preflight._loop.loader_iterator import LoaderIterator
 from preflight._loop.run import Run
-from preflight._loop.trial import Order, Result
+from preflight._loop.run_result import RunResult
+from preflight._loop.trial import TrialRecord, TrialSpec
 from preflight._loop.trial import Trials as TrialsInTheLoop
 from preflight._search.bisector import Fault
 from preflight._search.edge_cases import typical_samples
 from preflight._stages import evidence
 from preflight._stages.script.launch import Launch
-from preflight._stages.script.loaders import Counter, Met
+from preflight._stages.script.loaders import Counter, SeenLoader
 from preflight._stages.trials import Trials
 from preflight._step.bounds import Bound
 from preflight._step.cost import can_probe
@@ -42,11 +42,11 @@ _ACCUMULATING = 1.5  # backward passes for each step
 
 
 class LoopTrials(Trials):
-    def __init__(self, met: Met, launch: Launch, run: Run, ending: Ending, deadline: Deadline) -> None:
-        assert met.data is not None
-        super().__init__(met.data, deadline, lambda: None)
-        self._met, self._main, self._ending = met, run, ending
-        self._forks = _Forks(met, launch, run)
+    def __init__(self, seen: SeenLoader, launch: Launch, run: Run, result: RunResult, deadline: Deadline) -> None:
+        assert seen.data is not None
+        super().__init__(seen.data, deadline, lambda: None)
+        self._seen, self._main, self._result = seen, run, result
+        self._forks = _Forks(seen, launch, run)
         self._seen_bounds: dict[Bound, None] = {}
         self.has_explained = False  # the failure that ended the script, which has then been reported
         self.has_repeated = False  # that failure, in a step that was not watched
@@ -76,10 +76,10 @@ class LoopTrials(Trials):
     def calls_on(self, indices: list[int]) -> list[tuple[torch.nn.Module, Any]] | None:
         """Return the loop's outermost calls on a batch, each with its arguments, or None if it fails."""
         batch = self.data.batches.form(indices, self.bisector.passing_seed).batch
-        result = self._try(batch, 0, captures_calls=True)
+        trial = self._try(batch, 0, captures_calls=True)
         modules = {name: module for module, name in self._main.names.items()}
-        calls = [(modules[name], unpack(packed)) for name, packed in result.calls if name in modules]
-        return None if result.ending else calls
+        calls = [(modules[name], unpack(packed)) for name, packed in trial.calls if name in modules]
+        return None if trial.result else calls
 
     def footprint_of(self, form: Callable[[], CollateResult]) -> Footprint | None:
         """Return what the loop holds on the simulated GPU for a batch, or None if that cannot be tried."""
@@ -87,8 +87,8 @@ class LoopTrials(Trials):
         if not self.bisector.passing_batch or not can_probe(uses * self._main.history.batch_cost):
             return None
         with contextlib.suppress(BatchUnavailable):
-            result = self._try(form().batch, self.bisector.passing_seed, uses=uses)
-            return None if result.ending else result.footprints.get(self.split.name)
+            trial = self._try(form().batch, self.bisector.passing_seed, uses=uses)
+            return None if trial.result else trial.footprints.get(self.split.name)
         return None
 
     @property
@@ -106,25 +106,27 @@ class LoopTrials(Trials):
     def step_on(self, indices: list[int], batch: Any, seed: int) -> StepFailure | None:
         """A failure counts only if it recurs as the loop's first step: these steps are not the run's own."""
         budget.require_time()
-        has_failed = self._try(batch, seed, goes_on=True).ending is not None
+        has_failed = self._try(batch, seed, goes_on=True).result is not None
         self.tried.update(indices)
         return self.step(indices, batch, seed) if has_failed else None
 
     def _run(self, batch: Any, seed: int, samples: Any = ()) -> StepFailure | None:
         budget.require_time()
-        ending = self._try(batch, seed).ending
-        if ending and self._is_the_scripts(ending.failure):
+        result = self._try(batch, seed).result
+        if result and self._is_the_scripts(result.failure):
             self.has_repeated = True
-        return ending.failure if ending else None
+        return result.failure if result else None
 
-    def _try(self, batch: Any, seed: int, is_watched: bool = False, goes_on: bool = False, **options: Any) -> Result:
+    def _try(
+        self, batch: Any, seed: int, is_watched: bool = False, goes_on: bool = False, **options: Any
+    ) -> TrialRecord:
         is_watched |= self._main.device.needs_guard
-        order = Order(pack(batch), seed, is_watched, accumulates=self.accumulates, **options)
-        result = self._forks.answer_to(order, goes_on)
-        if result.ending and not result.ending.failure:
-            self._forks.obstacle = result.ending.reason or "the script ends before it asks for a second batch"
+        spec = TrialSpec(pack(batch), seed, is_watched, accumulates=self.accumulates, **options)
+        trial = self._forks.answer_to(spec, goes_on)
+        if trial.result and not trial.result.failure:
+            self._forks.obstacle = trial.result.reason or "the script ends before it asks for a second batch"
             raise BatchUnavailable
-        return result
+        return trial
 
     def _trial(self, indices: list[int], seed: int) -> StepFailure | None:
         self.split.sink.progress(f"{self.split.name} samples tried in the loop", len(self.tried), None)
@@ -136,13 +138,13 @@ class LoopTrials(Trials):
         return self._seen_bounds
 
     def _is_the_scripts(self, failure: Any) -> bool:
-        ended_by = self._ending.failure
+        ended_by = self._result.failure
         return ended_by is not None and failure is not None and failure.origin == ended_by.origin
 
     def _report(self, fault: Fault) -> None:
         """The script's own run is the judge of what fails whatever the samples are. A trial only names samples."""
         is_the_scripts = self._is_the_scripts(fault.failure)
-        if fault.scope == "always" and is_the_scripts and self._met.source.role is None:
+        if fault.scope == "always" and is_the_scripts and self._seen.source.role is None:
             self._diagnoses[fault] = self._diagnose(fault)
         elif fault.scope in ("always", "unrepeated") or (fault.scope == "size" and not is_the_scripts):
             self.bisector.faults.remove(fault)
@@ -153,7 +155,7 @@ class LoopTrials(Trials):
     def _evidence(self, fault: Fault, failure: StepFailure, found: Diagnosis) -> evidence.StepFailed:
         failed = super()._evidence(fault, failure, found)
         if self._is_the_scripts(fault.failure) and not fault.samples:
-            return dataclasses.replace(failed, moment=self._ending.moment, doing=self._ending.doing)
+            return dataclasses.replace(failed, moment=self._result.moment, doing=self._result.doing)
         return failed
 
     def _diagnose(self, fault: Fault) -> Diagnosis:
@@ -164,7 +166,7 @@ class LoopTrials(Trials):
             return found
         with contextlib.suppress(BatchUnavailable):
             batch = self.data.batches.form(fault.batch, fault.seed).batch
-            again = self._try(batch, fault.seed, is_watched=True, seeks_nonfinite=failure.how == "nonfinite").ending
+            again = self._try(batch, fault.seed, is_watched=True, seeks_nonfinite=failure.how == "nonfinite").result
             if again and again.failure and again.diagnosis and again.failure.how == failure.how:
                 found = again.diagnosis
                 found.module, found.source = found.module or failure.module, found.source or failure.source
@@ -176,48 +178,48 @@ class LoopTrials(Trials):
 class _Forks:
     """Processes that stand at the loader's first batch: forks of a snapshot, or else new runs of the script."""
 
-    def __init__(self, met: Met, launch: Launch, run: Run) -> None:
-        self._met, self._launch = met, launch
+    def __init__(self, seen: SeenLoader, launch: Launch, run: Run) -> None:
+        self._seen, self._launch = seen, launch
         self._limit_s = max(launch.settings.checks.hang_s, _SLOWER * (run.history.step_s or 0))
         self._stack, self._starts = contextlib.ExitStack(), itertools.count()
         self._fork: Fork | None = None
         self._has_passed = False
-        self.obstacle = "another thread takes its batches" if met.is_in_a_thread else None
+        self.obstacle = "another thread takes its batches" if seen.is_in_a_thread else None
 
     def close(self) -> None:
         self._stack.close()
         self._fork = None
 
-    def answer_to(self, order: Order, goes_on: bool) -> Result:
+    def answer_to(self, spec: TrialSpec, goes_on: bool) -> TrialRecord:
         """`goes_on`: if it passes, the next order is the same process's next step."""
         if self.obstacle:
             raise BatchUnavailable
         fork = self._fork or self._start()
-        fork.send(order)
+        fork.send(spec)
         try:
-            result: Result = fork.receive(Deadline(self._limit_s))
+            trial: TrialRecord = fork.receive(Deadline(self._limit_s))
         except ForkLost as lost:
             self.close()
             if not self._has_passed:
                 self.obstacle = f"a copy of the script's process does not get through a step ({lost})"
                 raise BatchUnavailable from None
             what = f"no answer in {self._limit_s:.3g} s" if lost.has_hung else str(lost)
-            return Result(Ending.lost(StepFailure("hang" if lost.has_hung else "crash", what)))
-        self._has_passed |= result.ending is None
+            return TrialRecord(RunResult.lost(StepFailure("hang" if lost.has_hung else "crash", what)))
+        self._has_passed |= trial.result is None
         # A fork is cheap, so each trial starts from the same state.
-        if result.ending or (self._met.snapshot and not goes_on):
+        if trial.result or (self._seen.snapshot and not goes_on):
             self.close()
-        return result
+        return trial
 
     def _start(self) -> Fork:
-        if self._met.snapshot:
-            self._fork = self._stack.enter_context(self._met.snapshot.fork())
+        if self._seen.snapshot:
+            self._fork = self._stack.enter_context(self._seen.snapshot.fork())
             return self._fork
         if self._launch.again is None or (count := next(self._starts)) >= _MOST_RESTARTS:
             self.obstacle = "the script cannot be forked there, and has been started as often as it may be"
             raise BatchUnavailable
-        layer = f"trial-{self._met.number}-{count}"
-        fork = self._fork = self._stack.enter_context(self._launch.again(layer, _RunToLoader(self._met.number)))
+        layer = f"trial-{self._seen.number}-{count}"
+        fork = self._fork = self._stack.enter_context(self._launch.again(layer, _RunToLoader(self._seen.number)))
         try:
             is_there = fork.receive(Deadline(budget.SCRIPT_BUILD_S + self._launch.settings.checks.budget_s)) is True
         except ForkLost as lost:
@@ -228,17 +230,17 @@ class _Forks:
 
 
 @dataclass
-class _RunToLoader(Follower):
-    """An errand: run the script up to a loader's first batch, and serve trials there."""
+class _RunToLoader(LoopCallback):
+    """A task: run the script up to a loader's first batch, and serve trials there."""
 
     number: int
 
     def __call__(self, launch: Launch, connection: Connection) -> None:
         self._run, self._connection, self._counter = launch.new_run(launch.spec(real_steps=1)), connection, Counter()
-        self._run.followers.append(self)
-        launch.carry_out(self._run)
+        self._run.callbacks.append(self)
+        launch.run(self._run)
 
-    def pass_begins(self, feed: Feed) -> None:
-        if self._counter.count(feed) == self.number:
-            TrialsInTheLoop(self._run, feed, self._connection, is_forked=False)
+    def pass_begins(self, iterator: LoaderIterator) -> None:
+        if self._counter.count(iterator) == self.number:
+            TrialsInTheLoop(self._run, iterator, self._connection, is_forked=False)
             self._connection.send(True)

@@ -10,9 +10,9 @@ from preflight._core.event_sink import EventSink
 from preflight._core.settings import Machine
 from preflight._device.footprint import Curve, Footprint
 from preflight._device.sharding import Layout
-from preflight._loop.ending import Ending
 from preflight._loop.gpu_memory import GpuMemory
 from preflight._loop.run import Run
+from preflight._loop.run_result import RunResult
 from preflight._stages import evidence
 from preflight._stages.fitting import Cluster, Remedy, room_on, verdict_on
 from preflight._stages.largest_batch import LargestBatch
@@ -22,7 +22,7 @@ from preflight._stages.script.loop_trials import LoopTrials
 _LEAST_HALVED = 4  # of a batch whose half gives the slope. BatchNorm refuses one sample
 
 
-def estimate_memory(run: Run, ending: Ending, trials: list[LoopTrials], machine: Machine, sink: EventSink) -> None:
+def estimate_memory(run: Run, result: RunResult, trials: list[LoopTrials], machine: Machine, sink: EventSink) -> None:
     if run.memory is None:
         if machine.gpu_memory_gib or run.device.is_cuda:
             why = "a script's memory is estimated on the simulated GPU: set device: cuda and checks.simulate: always"
@@ -36,8 +36,8 @@ def estimate_memory(run: Run, ending: Ending, trials: list[LoopTrials], machine:
     ranks = machine.world_size or run.memory.ranks
     cluster = Cluster(room_on(capacity), Layout.of(run.models.values()), ranks, machine.sharding)
     loaders = {each.split.name: _Loader(each, run, seen) for each in trials if each.split.name in seen}
-    uncounted, footprints = _uncounted(run, run.memory, ending), dict(seen)
-    has_seen_all = ending.is_finished and run.history.is_real
+    uncounted, footprints = _uncounted(run, run.memory, result), dict(seen)
+    has_seen_all = result.is_finished and run.history.is_real
     for name, loader in loaders.items():
         if loader.largest.varies and (largest := loader.at(loader.largest.size)):
             footprints[name] = max(seen[name], largest, key=lambda each: each.peak)
@@ -65,16 +65,16 @@ def estimate_memory(run: Run, ending: Ending, trials: list[LoopTrials], machine:
     )
 
 
-def _uncounted(run: Run, memory: GpuMemory, ending: Ending) -> tuple[str, ...]:
+def _uncounted(run: Run, memory: GpuMemory, result: RunResult) -> tuple[str, ...]:
     """Say what training will hold that the real steps did not."""
     optimizers, stepped = list(run.updates.rates), memory.parts.stepped
     lacks = {
         "the rest of a step": memory.has_outgrown_host,
-        "gradients": not memory.parts.backward_count and not ending.is_finished,
+        "gradients": not memory.parts.backward_count and not result.is_finished,
         "an optimizer's state": any(id(each) not in stepped for each in optimizers)
-        or (run.updates.has_optimizer and not stepped and not ending.is_finished),
+        or (run.updates.has_optimizer and not stepped and not result.is_finished),
         "the history of L-BFGS": not run.history.is_real and any(isinstance(e, torch.optim.LBFGS) for e in optimizers),
-        "any validation": not ending.is_finished and "val" not in memory.highest,
+        "any validation": not result.is_finished and "val" not in memory.highest,
     }
     return tuple(what for what, is_lacking in lacks.items() if is_lacking)
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch.nn.parameter import is_lazy
 
-from preflight._loop.ending import Ending
 from preflight._loop.history import Rates
 from preflight._loop.run import Run
+from preflight._loop.run_result import RunResult
 from preflight._step.optimizers import parameters_of
 from preflight._system.containment.contain import Containment
 
@@ -19,7 +19,7 @@ _MOST_CURVES = 4
 _MOST_WRITES = 1000
 
 
-def plan_of(run: Run, ending: Ending, containment: Containment) -> dict[str, Any]:
+def plan_of(run: Run, result: RunResult, containment: Containment) -> dict[str, Any]:
     """Return the JSON report's `script`."""
     history, writes = run.history, containment.writes()
     weights = {name: each for name, each in run.parameters.items() if not is_lazy(each)}
@@ -28,20 +28,20 @@ def plan_of(run: Run, ending: Ending, containment: Containment) -> dict[str, Any
     seconds = None if run.device.simulated else history.now().after_s
     reached_s = None if seconds is None else round(seconds, 1)
     return {
-        "finished": ending.is_finished,
-        "stopped": ending.reason,
-        "at_max_steps": ending.is_at_max_steps,
+        "finished": result.is_finished,
+        "stopped": result.reason,
+        "at_max_steps": result.is_at_max_steps,
         "steps": history.steps,
-        "planned_steps": _planned_steps(run, ending),
+        "planned_steps": _planned_steps(run, result),
         "real_steps": history.real_steps,
         "jumped_steps": history.jumped_steps,
         "jumped_batches": history.jumped_batches,
         "cut_streams": history.cut_streams,
         "epochs": history.epochs or None,
-        "epoch_steps": history.epoch_steps or (history.steps if history.epochs and ending.is_finished else None),
+        "epoch_steps": history.epoch_steps or (history.steps if history.epochs and result.is_finished else None),
         "parameters": sum(each.numel() for each in weights.values()),
         "trained_parameters": sum(each.numel() for each in trained),
-        "projected_s": reached_s if ending.is_finished and not history.cut_streams else None,
+        "projected_s": reached_s if result.is_finished and not history.cut_streams else None,
         "reached_s": reached_s,
         "rates": [_curve(rates) for rates in history.rates[:_MOST_CURVES] if rates.values],
         "validations": _thinned(history.validations),
@@ -57,9 +57,9 @@ def plan_of(run: Run, ending: Ending, containment: Containment) -> dict[str, Any
     }
 
 
-def _planned_steps(run: Run, ending: Ending) -> int | None:
+def _planned_steps(run: Run, result: RunResult) -> int | None:
     history = run.history
-    if ending.is_finished:
+    if result.is_finished:
         return None if history.cut_streams else history.steps
     planned = history.planned_steps
     return planned if planned and planned >= history.steps else None

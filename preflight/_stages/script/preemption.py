@@ -15,13 +15,13 @@ import torch
 
 from preflight._core import budget
 from preflight._loop.accounts import Account, Checkpoint
-from preflight._loop.ending import Ending
-from preflight._loop.follower import Follower
+from preflight._loop.callback import LoopCallback
 from preflight._loop.forecast import complete_rates, has_true_rates
 from preflight._loop.places import current_line
 from preflight._loop.rank import replicas_in
 from preflight._loop.replay_policy import LEAST_REAL_STEPS, RunSpec
 from preflight._loop.run import Run
+from preflight._loop.run_result import RunResult
 from preflight._loop.training_state import TrainingState
 from preflight._stages.script.launch import Launch
 from preflight._step.events import Event, Kind
@@ -51,7 +51,7 @@ def run_resumed(launch: Launch, more_args: tuple[str, ...], real_steps: int, mos
 
 
 @dataclass(eq=False)
-class _Rehearsal(Follower):
+class _Rehearsal(LoopCallback):
     kinds = frozenset({Kind.BACKWARD, Kind.OPTIMIZER_STEP, Kind.SAVE, Kind.LOAD})
 
     spec: RunSpec
@@ -61,9 +61,9 @@ class _Rehearsal(Follower):
         self._run = run = launch.new_run(self.spec)
         self._account, self._connection, self._containment = Account(), connection, launch.containment
         run.watches_what_is_new = False
-        run.followers.append(self)
+        run.callbacks.append(self)
         self._prepare(run)
-        launch.carry_out(run, self.more_args)
+        launch.run(run, self.more_args)
 
     def patches(self) -> list[Patch]:
         real = torch.load
@@ -76,7 +76,7 @@ class _Rehearsal(Follower):
         return [(torch, "load", load)]
 
     def before(self, event: Event) -> None:
-        if self not in self._run.followers:  # this process has turned out to be another rank than the first
+        if self not in self._run.callbacks:  # this process has turned out to be another rank than the first
             return
         if event.kind is Kind.LOAD:
             self._note_load()
@@ -85,11 +85,11 @@ class _Rehearsal(Follower):
         elif event.kind is Kind.OPTIMIZER_STEP or not self._run.updates.has_optimizer:
             self._updates(event.subject if event.kind is Kind.OPTIMIZER_STEP else None)
 
-    def run_ends(self, ending: Ending) -> None:
+    def run_ends(self, result: RunResult) -> None:
         run, account = self._run, self._account
-        if ending.is_finished:
+        if result.is_finished:
             complete_rates(run.updates.schedules, run.history)
-        account.ending, account.replicas = ending, replicas_in(run)
+        account.result, account.replicas = result, replicas_in(run)
         account.has_true_rates = has_true_rates(run.updates.schedules, run.history)
         self._tell()
 
@@ -129,7 +129,9 @@ class _CutRun(_Rehearsal):
         if not (step := run.history.steps):
             return
         if not checkpoints or checkpoints[-1].state.step != step:
-            is_in_a_pass = run.feed is not None and run.feed.source.role == "train" and not run.feed.has_ended
+            is_in_a_pass = (
+                run.iterator is not None and run.iterator.source.role == "train" and not run.iterator.has_ended
+            )
             checkpoints.append(Checkpoint(TrainingState(step), event.line, run.history.epochs, not is_in_a_pass))
             if self._open is None:
                 self._computed_everything = run.calls.computes_everything

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from preflight._core import debug
+from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call
-from preflight._loop.ending import Ending
-from preflight._loop.follower import Follower
 from preflight._loop.history import History
 from preflight._loop.replay_policy import LEAST_REAL_STEPS, RunSpec
+from preflight._loop.run_result import RunResult
 from preflight._stages.script.launch import Launch
 from preflight._system.fork_server import ForkLost
 
@@ -21,7 +21,7 @@ STEPS_BEFORE = 2  # that are real and watched: a failure may come of what the st
 _GOOD_SCORE = 0.9  # the first run's evaluations began badly, so these begin well
 
 
-def look_again(launch: Launch, first: Ending, history: History, watches: bool) -> Ending | None:
+def look_again(launch: Launch, first: RunResult, history: History, watches: bool) -> RunResult | None:
     """Return how the second run ended, or None if it did not say. It jumps where the first one did, and has as long."""
     if launch.again is None:
         return None
@@ -30,15 +30,15 @@ def look_again(launch: Launch, first: Ending, history: History, watches: bool) -
         real_steps=sys.maxsize if first.was_real else LEAST_REAL_STEPS,
         whole_steps=math.inf if history.jumped_at is None else history.jumped_at,
     )
-    errand = _SecondLook(spec, first.moment.step, watches, first.failure.how == "nonfinite")
+    task = _SecondLook(spec, first.moment.step, watches, first.failure.how == "nonfinite")
     with debug.suppress(ForkLost):
-        ending: Ending = launch.answer_of("second", errand, spec)
-        return ending
+        result: RunResult = launch.answer_of("second", task, spec)
+        return result
     return None
 
 
 @dataclass
-class _SecondLook(Follower):
+class _SecondLook(LoopCallback):
     spec: RunSpec
     step: int
     watches: bool
@@ -48,9 +48,9 @@ class _SecondLook(Follower):
         run = self._run = launch.new_run(self.spec)
         run.least_progress, run.watches_what_is_new = _GOOD_SCORE, False
         run.watch.seeks_nonfinite, self._connection = self.seeks_nonfinite, connection
-        run.followers.append(self)
+        run.callbacks.append(self)
         self.step_ends()
-        launch.carry_out(run)
+        launch.run(run)
 
     def call_begins(self, call: Call) -> None:
         self.step_ends()  # steps may have been jumped
@@ -60,6 +60,6 @@ class _SecondLook(Follower):
         is_near = self.step - STEPS_BEFORE <= run.history.steps <= self.step + STEPS_BEFORE
         run.calls.computes_everything, run.watches_everything = is_near, is_near and self.watches
 
-    def run_ends(self, ending: Ending) -> None:
-        self._connection.send(ending)
+    def run_ends(self, result: RunResult) -> None:
+        self._connection.send(result)
         os._exit(0)

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 
 from preflight._core import debug
 from preflight._data.split import Split
-from preflight._loop.ending import Ending
-from preflight._loop.follower import Follower
+from preflight._loop.callback import LoopCallback
 from preflight._loop.run import Run
+from preflight._loop.run_result import RunResult
 from preflight._stages import evidence
 from preflight._step.events import Event, Kind
 from preflight._step.movement import Movement, Stillness, trainable_in
 
 
-class Weights(Follower):
+class Weights(LoopCallback):
     kinds = frozenset({Kind.BACKWARD, Kind.OPTIMIZER_STEP})
 
     def __init__(self, run: Run) -> None:
@@ -41,13 +41,13 @@ class Weights(Follower):
                 if self._is_due(self._stillness.backwards - 1):
                     self._trainable |= trainable_in(run.parameters.values(), run.updates.optimizers)
 
-    def evidence(self, train: Split, ending: Ending) -> evidence.WeightsWatched:
+    def evidence(self, train: Split, result: RunResult) -> evidence.WeightsWatched:
         run, history = self._run, self._run.history
         trainable = self._trainable | trainable_in(run.parameters.values(), run.updates.optimizers)
         watched = evidence.WeightsWatched(
             train, run.parameters, run.updates.optimizers, self._movement.moves, trainable
         )
-        watched.is_whole_run = ending.is_finished and history.jumped_at is None
+        watched.is_whole_run = result.is_finished and history.jumped_at is None
         has_losses = bool(history.losses) and all(math.isfinite(loss) and loss != 0 for loss in history.losses)
         watched.has_signal = has_losses and not self._stillness.has_gradient
         # An optimizer that was built and has not stepped is a fault of the order, or is still accumulating.
@@ -56,7 +56,7 @@ class Weights(Follower):
         return watched
 
     def _is_real(self) -> bool:
-        return self._run.history.is_real and not self._run.policy.is_replaying and self in self._run.followers
+        return self._run.history.is_real and not self._run.policy.is_replaying and self in self._run.callbacks
 
     def _is_due(self, count: int) -> bool:
         """Measure the first three steps, and then ever fewer."""

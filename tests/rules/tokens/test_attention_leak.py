@@ -21,8 +21,8 @@ from token_cases import (
 from torch import nn
 from torch.nn import functional
 
-from preflight._supervision.rows import find_padding
-from preflight._supervision.vocabulary import Specials
+from preflight._targets.rows import find_padding
+from preflight._targets.vocabulary import Specials
 
 SNAPSHOT = """
     warning: The model is asked for the next token, and can see it: its outputs move by ...% of their size when only

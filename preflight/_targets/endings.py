@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from preflight._supervision.vocabulary import Specials
+from preflight._targets.vocabulary import Specials
 
 _NEARLY_ALL = 0.9
 _LEAST_ROWS = 8  # that share a token, for it to be no chance

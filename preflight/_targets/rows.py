@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from preflight._supervision.arrays import is_binary
-from preflight._supervision.vocabulary import Specials
+from preflight._targets.arrays import is_binary
+from preflight._targets.vocabulary import Specials
 
 _LEAST_GUESSED = 4  # pads in a batch, where no token is known to pad. A text may well begin or end with one twice
 _LEAST_AT_EDGE = 0.8  # of a token's occurrences, for it to be padding. A space or a separator is mostly inside

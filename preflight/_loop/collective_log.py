@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from preflight._loop.ending import Ending
 from preflight._loop.replicas import Replica
+from preflight._loop.run_result import RunResult
 from preflight._ranks.shared_log import SharedLog
 from preflight._system.lifeline import is_alive
 
@@ -14,7 +14,7 @@ from preflight._system.lifeline import is_alive
 @dataclass(frozen=True)
 class Arrival:
     rank: int
-    number: int  # of the meeting
+    number: int  # of the collective
     what: str
     size: int | None  # in bytes, where all must give the same
     line: str | None
@@ -27,7 +27,7 @@ class Arrival:
 @dataclass(frozen=True)
 class Departure:
     rank: int
-    ending: Ending
+    result: RunResult
     replica: Replica
     is_own: bool  # and not because of another rank
     is_by_rank: bool  # it stands in a branch on its rank
@@ -39,7 +39,7 @@ class Birth:
     pid: int
 
 
-class Meetings:
+class CollectiveLog:
     def __init__(self, path: str) -> None:
         self._log = SharedLog(path)
         self.arrivals: defaultdict[int, dict[int, Arrival]] = defaultdict(dict)  # by number and rank, until all agree
@@ -60,7 +60,7 @@ class Meetings:
 
     def first_cut(self) -> Departure | None:
         """Return the first rank that has failed, or been stopped, of itself."""
-        return next((each for each in self.departures.values() if each.is_own and not each.ending.is_finished), None)
+        return next((each for each in self.departures.values() if each.is_own and not each.result.is_finished), None)
 
     def lost(self) -> list[int]:
         """Return the ranks whose processes have gone without a word."""

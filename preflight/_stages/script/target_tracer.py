@@ -12,17 +12,17 @@ from typing import Any
 import torch
 
 from preflight._core import debug
+from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call
-from preflight._loop.feeds import Feed, Source
-from preflight._loop.follower import Follower
+from preflight._loop.loader_iterator import LoaderIterator, Source
 from preflight._loop.networks import users_frames
 from preflight._loop.run import Run
 from preflight._ranks.group import world_size
 from preflight._ranks.solo import NoCollectives
 from preflight._stages.supervision import MOST_WATCHED, Supervision
 from preflight._step.events import Event, Kind
-from preflight._supervision.arrays import Arrays, arrays_of
-from preflight._supervision.watch import Around, Watch
+from preflight._targets.arrays import Arrays, arrays_of
+from preflight._targets.watch import Around, Watch
 from preflight._tensors.torch_internals import eagerly
 
 _MOST_BACKWARDS = 32  # among which a step is sought that shows more than the first
@@ -32,7 +32,7 @@ _MOST_REPEATS = 8  # of one call without a backward. More are of an evaluation, 
 _TRAINER_METHODS = ("train", "fit")  # in `Trainer(...).train()`, no variable of the script holds the trainer
 
 
-class Teaching(Follower):
+class TargetTracer(LoopCallback):
     kinds = frozenset({Kind.BACKWARD})
 
     def __init__(self, run: Run, as_a_stage: Around, probes: bool = True) -> None:
@@ -47,12 +47,12 @@ class Teaching(Follower):
         self._watched = 0
         self._is_over = False
 
-    def batch_is_given(self, feed: Feed, batch: Any) -> None:
-        if self._is_over or feed.source.role == "val" or self.source not in (None, feed.source):
+    def batch_is_given(self, iterator: LoaderIterator, batch: Any) -> None:
+        if self._is_over or iterator.source.role == "val" or self.source not in (None, iterator.source):
             return
         aside = self._aside() if self._run.is_own_thread() else contextlib.nullcontext()
         with debug.suppress(Exception), aside:
-            self._ahead.append((feed.source, arrays := arrays_of(batch, copy=True)))
+            self._ahead.append((iterator.source, arrays := arrays_of(batch, copy=True)))
             size = sum(array.nbytes for array in arrays.values())
             while len(self._ahead) > max(2, _MOST_BYTES_AHEAD // max(1, size)):
                 self._ahead.popleft()
@@ -75,17 +75,17 @@ class Teaching(Follower):
                 self._hooks.enter_context(self._watch.watching())
 
     def after(self, event: Event) -> None:
-        if self._hooks is None or self not in self._run.followers:  # a fork for trials has its own
+        if self._hooks is None or self not in self._run.callbacks:  # a fork for trials has its own
             return
         self._unhook()
         run, seen, batches = self._run, self._watch.take(), self._batches()
         self.source = self.source or (self._ahead[-1][0] if self._ahead else None)
         self._watched += 1
         bounds = [*run.watch.bounds, *(run.watch.trace.bounds if run.watch.trace else ())]
-        loader = run.feed.loader if run.feed else None
+        loader = run.iterator.loader if run.iterator else None
         with self._as_a_stage():
             roots = {name: getattr(loader, name, None) for name in ("collate_fn", "dataset")} | scripts_variables()
-            self.supervision.learn(seen, batches, _size_of(run.feed), roots, bounds)
+            self.supervision.learn(seen, batches, _size_of(run.iterator), roots, bounds)
         if self.supervision.has_learnt_all or self._watched == MOST_WATCHED:
             self._end()
 
@@ -134,10 +134,10 @@ def scripts_variables() -> dict[str, Any]:
     }
 
 
-def _size_of(feed: Feed | None) -> int | None:
-    if feed is None:
+def _size_of(iterator: LoaderIterator | None) -> int | None:
+    if iterator is None:
         return None
-    return len(feed.indices) if isinstance(feed.indices, list | tuple) else feed.loader.batch_size
+    return len(iterator.indices) if isinstance(iterator.indices, list | tuple) else iterator.loader.batch_size
 
 
 def _alone() -> contextlib.AbstractContextManager[Any]:

@@ -6,8 +6,8 @@ import itertools
 
 import numpy as np
 
-from preflight._supervision.rows import Rows, shifted
-from preflight._supervision.vocabulary import Vocabulary
+from preflight._targets.rows import Rows, shifted
+from preflight._targets.vocabulary import Vocabulary
 
 _MOST_TOKENS = 160  # of a span: about a paragraph. A longer one shows its two ends
 _MOST_SPANS = 24  # a masked model's row has very many

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from preflight._loop.calls import Call
-from preflight._loop.ending import Ending
-from preflight._loop.feeds import Feed
+from preflight._loop.loader_iterator import LoaderIterator
+from preflight._loop.run_result import RunResult
 from preflight._step.events import Kind, Observer
 from preflight._system.patch import Patch
 
 
-class Follower(Observer):
+class LoopCallback(Observer):
     """Is also told of the events of its `kinds`, if it is there before the run begins."""
 
     kinds: frozenset[Kind] = frozenset()
@@ -20,13 +20,13 @@ class Follower(Observer):
         """List what is to be replaced for the length of the run."""
         return []
 
-    def pass_begins(self, feed: Feed) -> None:
+    def pass_begins(self, iterator: LoaderIterator) -> None:
         """Take note that a loader is about to give the first batch of a pass."""
 
-    def batch_is_given(self, feed: Feed, batch: Any) -> None:
+    def batch_is_given(self, iterator: LoaderIterator, batch: Any) -> None:
         """Take note of a batch, which is a kept one if the run is replaying."""
 
-    def role_is_known(self, feed: Feed) -> None:
+    def role_is_known(self, iterator: LoaderIterator) -> None:
         """Take note that a loader's batches have been seen to train or to validate."""
 
     def call_begins(self, call: Call) -> None:
@@ -38,5 +38,5 @@ class Follower(Observer):
     def step_ends(self) -> None:
         """Take note that an optimizer has stepped."""
 
-    def run_ends(self, ending: Ending) -> None:
+    def run_ends(self, result: RunResult) -> None:
         """Take note of the end. It comes from another thread if the script's own never comes back."""

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from preflight._supervision.arrays import Arrays, is_binary, is_whole
-from preflight._supervision.rows import Rows, find_padding, shifted
-from preflight._supervision.vocabulary import Specials
-from preflight._supervision.watch import NO_TARGET
+from preflight._targets.arrays import Arrays, is_binary, is_whole
+from preflight._targets.rows import Rows, find_padding, shifted
+from preflight._targets.vocabulary import Specials
+from preflight._targets.watch import NO_TARGET
 
 _OFFSETS = (0, 1, 2, -1)  # by which a step may shift a field, rightly or not
 _MOST_TRIMMED = 2  # columns that it may drop in doing so

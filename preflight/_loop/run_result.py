@@ -37,7 +37,7 @@ class Stop(BaseException):
 
 
 @dataclass
-class Ending:
+class RunResult:
     moment: Moment
     reason: str | None = None  # why preflight stopped it
     failure: StepFailure | None = None
@@ -49,7 +49,7 @@ class Ending:
     was_real: bool = False  # every step before the failure
     was_steered: bool = False
     oversized: Oversized | None = None  # the model that it was stopped short of
-    is_by_overseer: bool = False  # and not at a batch or a call
+    is_by_monitor: bool = False  # and not at a batch or a call
     was_watched: bool = False  # the failing call went through the trace, which may itself be what it cannot take
     is_at_max_steps: bool = False  # which counts as its end
     endless: EndlessPass | None = None
@@ -57,7 +57,7 @@ class Ending:
     own_failure: str | None = None  # preflight's traceback
 
     @classmethod
-    def lost(cls, failure: StepFailure) -> Ending:
+    def lost(cls, failure: StepFailure) -> RunResult:
         """Make the ending of a process that could not tell its own."""
         return cls(Moment(0, None), None, failure, "step")
 
@@ -91,7 +91,7 @@ def came_through_a_watch(error: BaseException) -> bool:
 
 def _doing_in(frame: FrameType) -> Doing | None:
     name, module = frame.f_code.co_name, str(frame.f_globals.get("__name__"))
-    if module == "preflight._loop.feeds" and name in ("take", "_reset"):
+    if module == "preflight._loop.loader_iterator" and name in ("take", "_reset"):
         return "reading"
     if module == "preflight._loop.calls" and name == "make":
         return "step"

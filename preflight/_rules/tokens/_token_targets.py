@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from preflight._rules.rule import NotApplicable
 from preflight._stages import evidence
-from preflight._supervision.lesson import Lesson
+from preflight._targets.token_targets import TokenTargets
 
 
-def lesson_of(taught: evidence.Taught) -> Lesson:
-    if taught.lesson is None:
+def token_targets_of(taught: evidence.Taught) -> TokenTargets:
+    if taught.token_targets is None:
         raise NotApplicable("the model embeds no sequence of tokens")
-    return taught.lesson
+    return taught.token_targets
 
 
 def rows_of(count: int, total: int) -> str:

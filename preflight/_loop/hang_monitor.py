@@ -18,8 +18,8 @@ from preflight._core.budget import OUT_OF_TIME
 from preflight._core.deadline import Deadline, StallTimer
 from preflight._core.failure import users_line
 from preflight._core.words import size
-from preflight._loop.ending import Ending, Stop
 from preflight._loop.run import Run
+from preflight._loop.run_result import RunResult, Stop
 from preflight._step.failures import StepFailure, frames_above
 from preflight._system.containment.contain import Containment
 from preflight._system.watchdog import STOPPING
@@ -29,7 +29,7 @@ _BUSY_SHARE = 0.05  # of a core. Idle workers and this thread's own looks take l
 
 
 @contextlib.contextmanager
-def overseeing(run: Run, containment: Containment, hang_s: float, root: int) -> Iterator[None]:
+def monitoring(run: Run, containment: Containment, hang_s: float, root: int) -> Iterator[None]:
     """Enclose the run, which is in the main thread. `root` is the script's first process."""
 
     def interrupt(*_: object) -> None:
@@ -38,15 +38,15 @@ def overseeing(run: Run, containment: Containment, hang_s: float, root: int) -> 
 
     signal.signal(STOPPING, interrupt)
     is_over = threading.Event()
-    overseer = _Overseer(run, containment, hang_s, root)
-    threading.Thread(target=overseer.watch, args=(is_over,), name="preflight-overseer", daemon=True).start()
+    hang_monitor = _HangMonitor(run, containment, hang_s, root)
+    threading.Thread(target=hang_monitor.watch, args=(is_over,), name="preflight-monitor", daemon=True).start()
     try:
         yield
     finally:
         is_over.set()
 
 
-class _Overseer:
+class _HangMonitor:
     def __init__(self, run: Run, containment: Containment, hang_s: float, root: int) -> None:
         self._run, self._containment, self._hang_s, self._root = run, containment, hang_s, root
         self._main = threading.get_ident()
@@ -62,24 +62,24 @@ class _Overseer:
                 self._still.restart()
                 self._idle.restart()
                 continue
-            if run.ending is None and (ending := self._ending()):
-                run.ending = run.ending or ending  # the script's thread may have set one during that look
-            if run.ending is None:
+            if run.result is None and (result := self._result()):
+                run.result = run.result or result  # the script's thread may have set one during that look
+            if run.result is None:
                 continue
             # A script that is being stopped has a moment for its `finally` blocks.
             if answer_by is None:
                 answer_by = Deadline(2 * budget.GRACE_S)
             elif answer_by.passed:
-                run.conclude(run.ending)
+                run.conclude(run.result)
                 return
-            if run.ending.is_by_overseer or answer_by.left < budget.GRACE_S:
+            if run.result.is_by_monitor or answer_by.left < budget.GRACE_S:
                 signal.pthread_kill(self._main, STOPPING)
 
-    def _ending(self) -> Ending | None:
+    def _result(self) -> RunResult | None:
         run, frame = self._run, sys._current_frames().get(self._main)
         now, at = run.history.now(), f", at {line}" if (line := users_line(frame)) else ""
         if self._containment.used_bytes() > (limit := self._containment.limit_bytes):
-            return Ending(now, f"it wrote more than the {size(limit)} of scratch space{at}", is_by_overseer=True)
+            return RunResult(now, f"it wrote more than the {size(limit)} of scratch space{at}", is_by_monitor=True)
         if self._still.stalled_s(run.beats) < _LOOK_S or self._has_worked() or _is_asleep(frame):
             self._idle.restart()
         idle_s = self._idle.stalled_s()
@@ -87,16 +87,16 @@ class _Overseer:
         if idle_s > (self._hang_s if run.policy.has_started else max(self._hang_s, budget.IMPORT_WAIT_S / 2)):
             failure = StepFailure("hang", f"it has done no work for {idle_s:.0f} s", "", frames_above(frame))
             if missed := self._containment.missed(run.progressed_at):
-                return Ending(now, f"it waits{at}, after {missed}", is_by_overseer=True)
-            return Ending(now, None, failure, "reading" if run.is_reading else "other", is_by_overseer=True)
+                return RunResult(now, f"it waits{at}, after {missed}", is_by_monitor=True)
+            return RunResult(now, None, failure, "reading" if run.is_reading else "other", is_by_monitor=True)
         if idle_s > 2 * _LOOK_S:
             return None  # it may prove to be a hang
         if not run.policy.has_started and self._building.passed:
-            return Ending(now, f"{OUT_OF_TIME} before its first batch{at}", is_by_overseer=True)
+            return RunResult(now, f"{OUT_OF_TIME} before its first batch{at}", is_by_monitor=True)
         if run.policy.stop_at.passed:
             self._overtime = self._overtime or Deadline(budget.GRACE_S)  # its next batch or call may end it
             if self._overtime.passed:
-                return Ending(now, f"{OUT_OF_TIME}{at}", is_by_overseer=True)
+                return RunResult(now, f"{OUT_OF_TIME}{at}", is_by_monitor=True)
         return None
 
     def _has_worked(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from preflight._core import debug
-from preflight._supervision.lesson import Lesson
+from preflight._targets.token_targets import TokenTargets
 
 # Resizing puts a new row at the mean of the others, and a reserved row is zero. A trained one is far from both.
 _NEAR = 0.05
@@ -19,13 +19,13 @@ _MOST_ADDED = 4096  # rows at the end of the table that are looked at
 _WRAPPED = ("base_layer", "original_module", "token_adapter")  # PEFT's names for the layer inside an adapter
 
 
-def frozen_new_rows(lesson: Lesson) -> set[int]:
+def frozen_new_rows(token_targets: TokenTargets) -> set[int]:
     """Return the ids whose rows in the embedding are both new and frozen."""
-    embedding, vocabulary = lesson.lookup.module, lesson.vocabulary
+    embedding, vocabulary = token_targets.lookup.module, token_targets.vocabulary
     weight = getattr(embedding, "weight", None)
     if vocabulary.config is None or type(weight) is not torch.nn.Parameter or not weight.is_floating_point():
         return set()
-    if any(each.requires_grad for each in _with_adapter(embedding, lesson.lookup.call.module).parameters()):
+    if any(each.requires_grad for each in _with_adapter(embedding, token_targets.lookup.call.module).parameters()):
         return set()
     count = len(weight)
     candidates = sorted({*range(max(0, count - _MOST_ADDED), count), *vocabulary.specials.marks} & set(range(count)))
@@ -35,7 +35,7 @@ def frozen_new_rows(lesson: Lesson) -> set[int]:
     is_blank = ((rows - mean).norm(dim=1) < near) | (rows.norm(dim=1) < near)
     found = {token for token, blank in zip(candidates, is_blank.tolist(), strict=True) if blank}
     found |= set(range(_saved_size(vocabulary.config) or count, count))
-    return found - {getattr(embedding, "padding_idx", None), lesson.rows.pad}
+    return found - {getattr(embedding, "padding_idx", None), token_targets.rows.pad}
 
 
 def _with_adapter(embedding: torch.nn.Module, model: torch.nn.Module) -> torch.nn.Module:

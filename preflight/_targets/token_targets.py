@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from preflight._supervision.arrays import Arrays, arrays_of
-from preflight._supervision.layout import (
+from preflight._targets.arrays import Arrays, arrays_of
+from preflight._targets.layout import (
     Layout,
     Targets,
     Window,
@@ -19,9 +19,9 @@ from preflight._supervision.layout import (
     fit_tokens,
     masks_beside,
 )
-from preflight._supervision.rows import Rows, find_padding, hidden_by, shifted
-from preflight._supervision.vocabulary import Vocabulary, find_vocabulary
-from preflight._supervision.watch import NO_TARGET, Head, Lookup, Seen
+from preflight._targets.rows import Rows, find_padding, hidden_by, shifted
+from preflight._targets.vocabulary import Vocabulary, find_vocabulary
+from preflight._targets.watch import NO_TARGET, Head, Lookup, Seen
 
 # The share of targets that must equal the token so many places on. A denoiser's targets are mostly its own inputs.
 _AGREEMENTS = {1: 0.9, 2: 0.9, 0: 0.995, -1: 0.995}
@@ -31,7 +31,7 @@ _MOST_SCORED = 256  # positions whose loss is worked out
 
 
 @dataclass
-class Lesson:
+class TokenTargets:
     lookup: Lookup
     head: Head | None
     is_time_first: bool  # the embedding takes [positions, rows]
@@ -78,8 +78,8 @@ class _Reading:
 
 
 def learn(
-    seen: Seen, batches: Sequence[Arrays], batch_size: int | None, roots: dict[str, Any], earlier: Lesson | None
-) -> Lesson | None:
+    seen: Seen, batches: Sequence[Arrays], batch_size: int | None, roots: dict[str, Any], earlier: TokenTargets | None
+) -> TokenTargets | None:
     """Return None if the step embeds no sequences. Its batch is one of `batches`, and `roots` lead to the tokenizer."""
     lookups = [each for each in seen.lookups if each.call in seen.calls and max(each.tokens.shape) > 1]
     lookups = [each for each in lookups if each.call.trains] or lookups
@@ -99,27 +99,29 @@ def learn(
     is_read = None if reading.head is None else turn(reading.head.is_read)
     has_mask = hidden_by(own_masks, tokens) is not None
     rows = Rows(tokens, is_real, reading.targets, pad)
-    lesson = Lesson(lookup, reading.head, reading.is_time_first, rows, is_read, reading.offset, vocabulary, has_mask)
+    token_targets = TokenTargets(
+        lookup, reading.head, reading.is_time_first, rows, is_read, reading.offset, vocabulary, has_mask
+    )
     others = [each for each in lookups if each is not lookup and not _counts(each.tokens)]
-    if lesson.offset is not None:
-        lesson.source = next((each for each in others if each.call is lookup.call), None)
-    fit = _fitting_targets(lesson, arrays)
-    if lesson.offset is None:
+    if token_targets.offset is not None:
+        token_targets.source = next((each for each in others if each.call is lookup.call), None)
+    fit = _fitting_targets(token_targets, arrays)
+    if token_targets.offset is None:
         rows.targets = fit.of(arrays, tokens.shape[1]) if fit else None
-    if window and (fit or lesson.offset is None):
+    if window and (fit or token_targets.offset is None):
         has_seen_padding = (~is_real[:, :-1]).any()
-        lesson.layout = Layout(
+        token_targets.layout = Layout(
             window,
             fit,
             vocabulary.specials,
-            predicts_next=lesson.offset == 1,
+            predicts_next=token_targets.offset == 1,
             pad=pad,
             start=int(tokens[0, 0]),
             ignores_padding=not has_seen_padding,
-            partner=_partner(lesson, window, others, arrays),
+            partner=_partner(token_targets, window, others, arrays),
         )
-    lesson.first_loss = _first_loss(lesson)
-    return lesson
+    token_targets.first_loss = _first_loss(token_targets)
+    return token_targets
 
 
 def masks_in(given: Arrays, tokens: np.ndarray) -> list[np.ndarray]:
@@ -189,40 +191,40 @@ def _offset_of(tokens: np.ndarray, targets: np.ndarray) -> int | None:
     return None
 
 
-def _fitting_targets(lesson: Lesson, arrays: Arrays) -> Targets | None:
-    if lesson.head is None or lesson.is_read is None:
+def _fitting_targets(token_targets: TokenTargets, arrays: Arrays) -> Targets | None:
+    if token_targets.head is None or token_targets.is_read is None:
         return None
-    if not lesson.is_read.any():
+    if not token_targets.is_read.any():
         field = field_without_targets(arrays)
-        fits = field is not None and len(arrays[field]) == len(lesson.is_read)
+        fits = field is not None and len(arrays[field]) == len(token_targets.is_read)
         return Targets(Window(field)) if field is not None and fits else None
-    targets = lesson.rows.targets
+    targets = token_targets.rows.targets
     if targets is None:
-        targets = lesson.head.targets.T if lesson.is_time_first else lesson.head.targets
-    return next(fit_targets(lesson.is_read, targets, arrays), None)
+        targets = token_targets.head.targets.T if token_targets.is_time_first else token_targets.head.targets
+    return next(fit_targets(token_targets.is_read, targets, arrays), None)
 
 
-def _partner(lesson: Lesson, window: Window, others: list[Lookup], arrays: Arrays) -> str | None:
+def _partner(token_targets: TokenTargets, window: Window, others: list[Lookup], arrays: Arrays) -> str | None:
     """Name the field with the other reply. A model that pools may rightly be given two equal texts, so names decide."""
     for one, other in (("chosen", "rejected"), ("rejected", "chosen")):
         if one in window.field and (name := window.field.replace(one, other)) in arrays:
             return name
-    for each in others if lesson.offset == 1 else ():
-        if each.module is lesson.lookup.module and each.call is not lesson.lookup.call:
-            fit = fit_tokens(each.tokens.T if lesson.is_time_first else each.tokens, arrays)
+    for each in others if token_targets.offset == 1 else ():
+        if each.module is token_targets.lookup.module and each.call is not token_targets.lookup.call:
+            fit = fit_tokens(each.tokens.T if token_targets.is_time_first else each.tokens, arrays)
             if fit and fit.field != window.field:
                 return fit.field
     return None
 
 
-def _first_loss(lesson: Lesson) -> float | None:
-    head, targets, call = lesson.head, lesson.rows.targets, lesson.lookup.call
+def _first_loss(token_targets: TokenTargets) -> float | None:
+    head, targets, call = token_targets.head, token_targets.rows.targets, token_targets.lookup.call
     if head is None or targets is None or not (count := int((targets >= 0).sum())):
         return None
     values, head.values = head.values, None
     if values is not None and (head.targets >= 0).any() and head.width > targets.max():
         rows, columns = (each[:: -(-count // _MOST_SCORED)].tolist() for each in np.nonzero(targets >= 0))
-        scores = (values[columns, rows] if lesson.is_time_first else values[rows, columns]).float().cpu()
+        scores = (values[columns, rows] if token_targets.is_time_first else values[rows, columns]).float().cpu()
         return float(torch.nn.functional.cross_entropy(scores, torch.as_tensor(targets[rows, columns], device="cpu")))
     if call.loss is None:
         return None

@@ -17,11 +17,11 @@ from preflight._core import budget
 from preflight._core.failure import Failure
 from preflight._device.device import Device
 from preflight._step.packed import packed_layers
-from preflight._supervision.arrays import arrays_of
-from preflight._supervision.lesson import Lesson, masks_in
-from preflight._supervision.rows import find_padding, hidden_by
-from preflight._supervision.watch import Around, Lookup, in_order, is_plain, is_token_matrix
 from preflight._system.patch import Patch, patched
+from preflight._targets.arrays import arrays_of
+from preflight._targets.rows import find_padding, hidden_by
+from preflight._targets.token_targets import TokenTargets, masks_in
+from preflight._targets.watch import Around, Lookup, in_order, is_plain, is_token_matrix
 from preflight._tensors.fields import map_leaves, tensors
 from preflight._tensors.process_state import process_restored
 from preflight._tensors.seeds import seed_globals
@@ -48,7 +48,7 @@ class Padding:
 
 
 @dataclass
-class Sight:
+class AttentionProbe:
     """How far the supervised outputs move, as a share of their size: 0 within rounding, None if not tried."""
 
     future: float | None = None
@@ -69,30 +69,30 @@ class _Outputs:
     is_half: bool = False
 
 
-def probe_sight(lesson: Lesson, device: Device, around: Around) -> Sight:
+def probe_attention(token_targets: TokenTargets, device: Device, around: Around) -> AttentionProbe:
     """`around` is what must be around any call of the model."""
-    sight, prober = Sight(), _Prober(lesson, device, around)
+    attention, prober = AttentionProbe(), _Prober(token_targets, device, around)
     probes: dict[str, Callable[[], Any]] = {"padding": prober.padding}
-    if lesson.offset is not None:
+    if token_targets.offset is not None:
         probes = {"future": prober.future, "documents": prober.documents} | probes
-    if lesson.offset is not None and lesson.offset <= 0:
+    if token_targets.offset is not None and token_targets.offset <= 0:
         probes["past"] = prober.past
     with process_restored(), torch.random.fork_rng([device.name] if device.needs_guard else []):
         for name, probe in probes.items():
             try:
-                setattr(sight, name, probe())
+                setattr(attention, name, probe())
             except _Unprobed as why:
-                sight.obstacles.append(str(why))
-    return sight
+                attention.obstacles.append(str(why))
+    return attention
 
 
 class _Prober:
-    def __init__(self, lesson: Lesson, device: Device, around: Around) -> None:
-        self._lesson, self._device, self._around = lesson, device, around
-        self._call, self._rows = lesson.lookup.call, lesson.rows
-        is_read = self._rows.is_real if lesson.is_read is None else lesson.is_read
+    def __init__(self, token_targets: TokenTargets, device: Device, around: Around) -> None:
+        self._token_targets, self._device, self._around = token_targets, device, around
+        self._call, self._rows = token_targets.lookup.call, token_targets.rows
+        is_read = self._rows.is_real if token_targets.is_read is None else token_targets.is_read
         self._compared = is_read & self._rows.is_real
-        self._head = lesson.head if lesson.head and lesson.head.call is self._call else None
+        self._head = token_targets.head if token_targets.head and token_targets.head.call is self._call else None
         with device.suspended():
             self._given = arrays_of([list(self._call.args), self._call.kwargs])
 
@@ -123,15 +123,15 @@ class _Prober:
         return None
 
     def padding(self) -> Padding | None:
-        lesson = self._lesson
-        if source := lesson.source:
-            tokens = source.tokens.T if lesson.is_time_first else source.tokens
+        token_targets = self._token_targets
+        if source := token_targets.source:
+            tokens = source.tokens.T if token_targets.is_time_first else source.tokens
             if len(tokens) == len(self._rows.tokens):
                 masks = masks_in(self._given, tokens)
-                is_real, _ = find_padding(tokens, masks, lesson.vocabulary.specials)
+                is_real, _ = find_padding(tokens, masks, token_targets.vocabulary.specials)
                 if found := self._padding_of(source, is_real, hidden_by(masks, tokens) is not None):
                     return found
-        return self._padding_of(lesson.lookup, self._rows.is_real, lesson.has_mask)
+        return self._padding_of(token_targets.lookup, self._rows.is_real, token_targets.has_mask)
 
     def _padding_of(self, lookup: Lookup, is_real: np.ndarray, has_mask: bool) -> Padding | None:
         usable = is_real.any(1) & (self._compared.any(1) | (self._rows.targets is None))
@@ -167,7 +167,7 @@ class _Prober:
         """Return how far the outputs move in both modes. A cache or an expert's capacity may move them in one."""
         if self._head is None:
             raise _Unprobed("no one call of a module leads from the tokens to the outputs")
-        edit, compared = (self._lesson.lookup, changed & self._rows.is_real[row]), compared & self._compared[row]
+        edit, compared = (self._token_targets.lookup, changed & self._rows.is_real[row]), compared & self._compared[row]
         moved = []
         for is_training in (False, True):
             plain, edited = (self._run(row, each, is_training=is_training) for each in (None, edit))
@@ -212,9 +212,9 @@ class _Prober:
 
     def _call_with(self, row: int, edit: Any, trim: Any, is_training: bool, seed: int, is_narrowed: bool) -> _Outputs:
         budget.require_time()
-        lesson, found, at = self._lesson, _Outputs(), 0 if is_narrowed else row
+        token_targets, found, at = self._token_targets, _Outputs(), 0 if is_narrowed else row
         turns: dict[torch.nn.Module, list[torch.Tensor]] = {
-            each.module: [] for each in (lesson.lookup, lesson.source) if each
+            each.module: [] for each in (token_targets.lookup, token_targets.source) if each
         }
 
         def embed(module: torch.nn.Module, args: Any) -> Any:
@@ -228,9 +228,11 @@ class _Prober:
         def note(module: torch.nn.Module, _: Any, output: Any) -> None:
             found.is_half |= isinstance(output, torch.Tensor) and output.dtype in (torch.float16, torch.bfloat16)
             if self._head and module is self._head.module:
-                embedded = turns[lesson.lookup.module][lesson.lookup.turn]
+                embedded = turns[token_targets.lookup.module][token_targets.lookup.turn]
                 ordered = in_order(dict(tensors(output))[self._head.field], embedded.shape, self._head.axes)
-                found.by_token = _values((ordered[:, at] if lesson.is_time_first else ordered[at])[:, :_MOST_FEATURES])
+                found.by_token = _values(
+                    (ordered[:, at] if token_targets.is_time_first else ordered[at])[:, :_MOST_FEATURES]
+                )
 
         try:
             with self._prepared(is_training, seed), register_module_forward_pre_hook(embed):
@@ -252,8 +254,8 @@ class _Prober:
 
     def _require_row(self, turns: dict[torch.nn.Module, list[torch.Tensor]], row: int, at: int, trim: Any) -> None:
         """Make sure that the embedding got the tokens that it was meant to."""
-        lookup, columns = trim or (self._lesson.lookup, slice(None))
-        turn = np.transpose if self._lesson.is_time_first else np.asarray
+        lookup, columns = trim or (self._token_targets.lookup, slice(None))
+        turn = np.transpose if self._token_targets.is_time_first else np.asarray
         if not np.array_equal(
             turn(turns[lookup.module][lookup.turn].cpu().numpy())[at], turn(lookup.tokens)[row, columns]
         ):
@@ -262,7 +264,7 @@ class _Prober:
     def _edited(self, tokens: torch.Tensor, row: int, lookup: Lookup, changed: np.ndarray) -> torch.Tensor:
         """Put others of the batch's tokens in these places. Masks that the model makes from its input stay."""
         values, pool = tokens.cpu().numpy().copy(), np.unique(lookup.tokens)
-        line = values[:, row] if self._lesson.is_time_first else values[row]
+        line = values[:, row] if self._token_targets.is_time_first else values[row]
         steps = np.random.default_rng(0).integers(1, max(2, len(pool)), len(line))
         line[changed] = pool[(np.searchsorted(pool, line) + steps) % len(pool)][changed]
         return torch.from_numpy(values).to(tokens.device)
@@ -272,9 +274,9 @@ class _Prober:
             return value
         value = value.detach().clone()
         axes = [axis for axis in range(min(2, value.ndim)) if value.shape[axis] == len(self._rows.tokens)]
-        rows_axis = axes[-1 if self._lesson.is_time_first else 0] if axes else None
+        rows_axis = axes[-1 if self._token_targets.is_time_first else 0] if axes else None
         if trim:
-            width = trim[0].tokens.shape[0 if self._lesson.is_time_first else 1]
+            width = trim[0].tokens.shape[0 if self._token_targets.is_time_first else 1]
             is_features = value.is_floating_point() and value.ndim > 1 and value.shape[-2] != width and value.max() > 1
             for axis in range(value.ndim):
                 if axis != rows_axis and value.shape[axis] == width and not is_features:

@@ -63,15 +63,15 @@ class Source:
 
 
 class Host(Protocol):
-    """The run that a feed belongs to."""
+    """The run that an iterator belongs to."""
 
     policy: ReplayPolicy
 
-    def batch_for(self, feed: Feed) -> Any: ...
+    def batch_for(self, iterator: LoaderIterator) -> Any: ...
 
     def reading(self) -> contextlib.AbstractContextManager[None]: ...
 
-    def jumped(self, feed: Feed, batches: int) -> None: ...
+    def jumped(self, iterator: LoaderIterator, batches: int) -> None: ...
 
     def stop(self, reason: str) -> NoReturn: ...
 
@@ -80,7 +80,7 @@ class Host(Protocol):
     def own_work(self) -> contextlib.AbstractContextManager[None]: ...
 
 
-class Feed:
+class LoaderIterator:
     """A DataLoader's iterator. It gives real batches, and during replay kept ones, with the true count and sizes."""
 
     SERVED, FINISHED = "preflight_served", "_iterator_finished"  # keys of its state
@@ -124,7 +124,7 @@ class Feed:
             else:
                 self._real._reset(loader)
 
-    def __iter__(self) -> Feed:
+    def __iter__(self) -> LoaderIterator:
         return self
 
     def __next__(self) -> Any:

@@ -14,8 +14,8 @@ from preflight._core import debug
 from preflight._data.batches import samples_for
 from preflight._readers.context import DESCRIBING, WorkerContext
 from preflight._step.bounds import Bound
-from preflight._supervision.arrays import Arrays, arrays_of, is_binary, is_whole
-from preflight._supervision.watch import Seen
+from preflight._targets.arrays import Arrays, arrays_of, is_binary, is_whole
+from preflight._targets.watch import Seen
 from preflight._tensors.fields import as_array, pick
 
 # "index": a label is a class's number. "binary": it is 0 or 1, for one output. "hot": there is a 0 or 1 for each class.

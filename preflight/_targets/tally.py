@@ -11,11 +11,11 @@ import numpy as np
 from preflight._core import debug
 from preflight._data.batches import samples_for
 from preflight._readers.context import DESCRIBING, WorkerContext
-from preflight._supervision.arrays import Arrays, arrays_of, is_whole
-from preflight._supervision.layout import Layout
-from preflight._supervision.rows import Rows, shifted
-from preflight._supervision.vocabulary import Specials
-from preflight._supervision.watch import NO_TARGET
+from preflight._targets.arrays import Arrays, arrays_of, is_whole
+from preflight._targets.layout import Layout
+from preflight._targets.rows import Rows, shifted
+from preflight._targets.vocabulary import Specials
+from preflight._targets.watch import NO_TARGET
 from preflight._tensors.fields import as_array, leaves, pick
 
 _MEASURES = (

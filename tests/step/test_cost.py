@@ -1,0 +1,30 @@
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from preflight._step import cost
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [(nn.Linear(1024, 1024), (1024, 1024)), (nn.Conv2d(256, 256, 3), (8, 256, 32, 32))],
+    ids=["linear", "convolution"],
+)
+def test_the_cost_of_a_large_step_follows_torchs_count_of_its_arithmetic(layer, shape):
+    inputs = torch.ones(shape, requires_grad=True)
+    with cost.CostCounter() as ours:
+        layer(inputs).sum().backward()
+    with FlopCounterMode(display=False) as torchs:
+        layer(inputs).sum().backward()
+    assert ours.cost == pytest.approx(torchs.get_total_flops() / 2 * cost._MULTIPLY_ADD, rel=0.15)
+
+
+def test_a_lookup_does_not_cost_its_whole_table():
+    def cost_with(rows):
+        table = nn.Embedding(rows, 8)
+        with cost.CostCounter() as counter:
+            table(torch.arange(4))
+        return counter.cost
+
+    assert cost_with(10) == cost_with(100_000) > 0
