@@ -52,6 +52,7 @@ from preflight._step import cost
 from preflight._step.diagnose import Diagnosis, diagnose
 from preflight._step.events import Kind, Recorder
 from preflight._step.failures import NotFinite, Phase, StepFailure, failure_of, frames_above, refused_loss
+from preflight._system.allocator import keep_freed_memory
 from preflight._system.containment.holds import HELD_BACK
 from preflight._system.containment.stand_ins import wrap_on_import
 from preflight._system.patch import patched
@@ -414,6 +415,7 @@ class Run:
             self.publish(True)
             self.policy.begin_replay()
             self.calls.begin_replay()
+            keep_freed_memory()  # not before, since the real steps are timed
 
     def _watch_if_new(self, call: Call) -> None:
         if call.site in self._sites_of_step and self.watch.trace and not self.watches_everything:

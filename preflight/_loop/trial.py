@@ -17,6 +17,7 @@ from preflight._loop.run import Run
 from preflight._loop.run_result import RunResult
 from preflight._step.bounds import Bound
 from preflight._step.failures import NotFinite
+from preflight._system.allocator import keep_freed_memory
 from preflight._tensors.packing import pack, unpack
 from preflight._tensors.seeds import seed_globals
 
@@ -57,6 +58,7 @@ class Trials(LoopCallback):
         if run.memory:
             run.callbacks.insert(0, run.memory)
         run.policy.lift()
+        keep_freed_memory()
         run.publish = lambda _: None
 
     def call_begins(self, call: Call) -> None:

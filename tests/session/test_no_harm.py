@@ -346,11 +346,12 @@ def test_threads_that_have_computed_do_not_hang_the_fork():
     script = """if True:
         import torch, preflight
         model = torch.nn.Linear(512, 512)
+        from preflight._system.openmp import pause_openmp
+        threads, wanted = [], 2 if pause_openmp() else 1  # torch 2.6 has an OpenMP that cannot end its threads
         model(torch.randn(512, 512)).sum().backward()
-        threads = []
         def step(model, batch):
             threads.append(torch.get_num_threads())
-            return model(batch).sum() / (torch.get_num_threads() == 2)
+            return model(batch).sum() / (torch.get_num_threads() == wanted)
         preflight.check(model, torch.utils.data.DataLoader(torch.randn(512, 512), 256), step=step)
         assert not threads
         model(torch.randn(512, 512)).sum().backward()
