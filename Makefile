@@ -13,15 +13,13 @@ demo: $(VENV)/.runtime
 	$(BIN)/preflight run configs/wide-masks.yaml; test $$? -eq 1
 	$(BIN)/preflight run configs/healthy.yaml
 
-# A check works within a time budget, so a test that fails beside two others is run once more, alone.
-PYTEST := $(BIN)/python -m pytest -q
-tests = $(PYTEST) -n 3 --dist worksteal --cache-clear -m $(1) || $(PYTEST) --last-failed -m $(1)
+PYTEST := $(BIN)/python -m pytest -q -n 3 --dist worksteal
 
 test: $(VENV)/.development
-	$(call tests,"not heavy")
+	$(PYTEST) -m "not heavy"
 
 test-heavy: $(VENV)/.development
-	$(call tests,heavy)
+	$(PYTEST) -m heavy
 
 # The lower bounds in pyproject.toml, and the releases of other libraries that go with them.
 OLDEST := 'torch==2.6.*' 'lightning==2.2.*' 'transformers==4.46.*' 'pytorch-lightning==2.2.*' 'torchvision==0.21.*' \
@@ -30,12 +28,11 @@ OLDEST := 'torch==2.6.*' 'lightning==2.2.*' 'transformers==4.46.*' 'pytorch-ligh
 FRAMEWORK_TESTS := $(addprefix tests/session/test_,lightning.py transformers.py trainers.py tokens_in_frameworks.py)
 
 # Takes the environment, its Python and pip's arguments. It installs every time, since the newest releases change.
-# Nothing is run twice, so the tests run one at a time.
 define version_tests
 test -x $(1)/bin/python || $(2) -m venv $(1)
 $(1)/bin/python -m pip install -q -e '.[test]' $(3)
-$(1)/bin/python -m pytest -q -m "not heavy"
-$(1)/bin/python -m pytest -q -m heavy $(FRAMEWORK_TESTS)
+$(1)/bin/python -m pytest -q -n 3 --dist worksteal -m "not heavy"
+$(1)/bin/python -m pytest -q -n 2 -m heavy $(FRAMEWORK_TESTS)
 endef
 
 test-versions: test-oldest test-newest
@@ -55,10 +52,13 @@ lint: $(VENV)/.development
 cases: $(VENV)/.development
 	$(BIN)/python benchmarks/score.py
 
-# The configs, in two halves at once. The scripts would add three quarters of an hour.
-SCORE := $(BIN)/python benchmarks/score.py --skip '[jl]*' --skip 'wild-*'
+# The configs and some scripts of every family, in two halves at once. All the scripts would add half an hour.
+SCORE := $(BIN)/python benchmarks/score.py
+FIRST_HALF := data-* gpu-* model-* cuda-* fresh-voice-* job-ddp-uneven-* job-resume-without-* late-checkpoint-*
+SECOND_HALF := ok-* real-* scale-* seed-* worker-* lm-no-causal-* loop-clip-* loop-ok-until-* wild-rate-*
 quick-cases: $(VENV)/.development
-	$(SCORE) --only '[a-m]*' & first=$$!; $(SCORE) --skip '[a-m]*'; second=$$?; wait $$first && test $$second -eq 0
+	$(SCORE) $(FIRST_HALF:%=--only '%') & first=$$!; $(SCORE) $(SECOND_HALF:%=--only '%'); second=$$?; \
+		wait $$first && test $$second -eq 0
 
 bench: $(VENV)/.development
 	$(BIN)/python -m benchmarks $(ONLY)

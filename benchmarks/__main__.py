@@ -10,6 +10,8 @@ NAMES = (
     "scaling",
     "answer_time",
     "scripts",
+    "earlier",
+    "busy",
     "token_pass",
     "pretrained",
     "ranks",

@@ -12,11 +12,14 @@ WORKLOADS = {name: HERE / "workloads" / f"{name}.yaml" for name in ("rows", "tok
 PAIRS = 3
 
 
-def report_of(command: str, config: Path, *arguments: str, launcher: tuple[str, ...] = ()) -> dict:
+def report_of(
+    command: str, config: Path, *arguments: str, launcher: tuple[str, ...] = (), tree: Path | None = None
+) -> dict:
+    """`tree` is a folder with another version of the package."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "report.json")
         words = [sys.executable, *launcher, "-m", "preflight", command, "--json", str(path), str(config), *arguments]
-        done = subprocess.run(words, capture_output=True, text=True)
+        done = subprocess.run(words, capture_output=True, text=True, cwd=tree)
         if not path.exists():
             raise RuntimeError(done.stderr)
         return json.loads(path.read_text())

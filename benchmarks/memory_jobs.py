@@ -4,6 +4,7 @@ python -m benchmarks.memory_jobs SHARDING RANK STORE WIDTH TOKENS  is one of two
 """
 
 import copy
+import gc
 import itertools
 import os
 import subprocess
@@ -64,6 +65,7 @@ class Training:
 
 def real_peak(make: Callable[[], Training]) -> int:
     """By the profiler, which shares no code with the estimator and also sees each kernel's scratch memory."""
+    gc.collect()  # or an earlier job would be freed in this profile, and lower its count
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         training = make()
         built_ns = time.time_ns()

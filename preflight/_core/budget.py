@@ -70,6 +70,7 @@ class Probe:
 
 SHORT_PROBE = Probe(1.0)  # a few more reads, where the first nearly always tells
 LONG_PROBE = Probe(4.0)  # where more reads may change a finding, or name its files
+CHEAP_SWEEP = Probe(5.0)  # once a fault's samples are all listed, the rest is swept only if it is this quick
 
 # Shares, in the order of the stages.
 

@@ -113,7 +113,7 @@ def _is_worth_going_on(checks: Trials, deadline: Deadline, swept: int, busy_s: f
         return True
     rest_s = busy_s / swept * ((split.plan.length or 2**62) - swept)
     unexplained = any(fault.trait is None and fault.scope in ("samples", "together") for fault in faults)
-    return rest_s < (deadline.left if unexplained else min(budget.LONG_PROBE.start().left, deadline.left))
+    return rest_s < (deadline.left if unexplained else min(budget.CHEAP_SWEEP.start().left, deadline.left))
 
 
 def _report_unformed(checks: Trials, indices: list[int], formed: CollateResult, seed: int, deadline: Deadline) -> None:

@@ -36,7 +36,7 @@ class Elements(html.parser.HTMLParser):
     def __init__(self, text):
         super().__init__()
         self.tags, self.text = [], ""
-        self.iterator(text)
+        self.feed(text)
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))

@@ -2,7 +2,7 @@
 
 Why it matters: the weights never recover, and later checkpoints overwrite the good ones.
 Found by: checking each step, and running a failed one again to find the first operation that made one. A
-    script gets real steps at its own rates for as long as the budget allows, to see whether it diverges.
+    script's real steps, at its own rates, show whether it diverges.
 Not reported: masked logits, and the overflows by which a GradScaler finds its scale.
 Fix: guard that operation (an epsilon, a clamp, a mask), or remove these samples
 
