@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+import torch
+
 from preflight._core import debug
 from preflight._device.footprint import Footprint
 from preflight._loop.callback import LoopCallback
@@ -53,6 +55,7 @@ class Trials(LoopCallback):
         self._trial_record = TrialRecord()
         self._ahead: int | None = None  # how many batches the loop holds that it has not used
         self._given = self._calls = self._steps = 0
+        self._only_evaluates = True  # so far. A loader of one batch may never show its role in another way
         self._left: set[int] = set()  # the iterators, by id, whose workers are another process's
         run.callbacks, run.take, run.watches_what_is_new = [self], self._take, False
         if run.memory:
@@ -63,6 +66,7 @@ class Trials(LoopCallback):
 
     def call_begins(self, call: Call) -> None:
         spec, name = self._spec, self._run.names.get(call.module)
+        self._only_evaluates &= not torch.is_grad_enabled() and not call.module.training
         self._ahead = self._given - 1 if self._ahead is None and spec else self._ahead
         if spec and spec.captures_calls and name is not None and len(self._trial_record.calls) < _MOST_CAPTURED:
             with debug.suppress(Exception), self._run.unwatched(), self._run.device.suspended():
@@ -80,7 +84,8 @@ class Trials(LoopCallback):
         run, is_ours = self._run, iterator.source is self._source
         uses = self._spec.uses if self._spec else 1
         is_used = run.history.calls > self._calls and self._given >= (self._ahead or 0) + uses
-        if self._spec and is_used and (is_ours or self._source.role == "val"):  # a validation may stop at one batch
+        validates = self._source.role == "val" or (self._source.role is None and self._only_evaluates)
+        if self._spec and is_used and (is_ours or validates):  # a validation may stop at one batch
             self._require_finite_gradients()
             self._answer()
             self._spec = None
