@@ -68,7 +68,8 @@ class Probe:
 
 # Each probe makes its first reads in any case, and ends by a count. The limit is for datasets whose reads are slow.
 
-SHORT_PROBE = Probe(1.0)  # a few more reads, where the first nearly always tells
+QUICK_PROBE = Probe(0.3)  # for a fault that shows on nearly every read, such as a shared buffer
+SHORT_PROBE = Probe(1.0)  # a few more reads, to compare them or to repeat a failure
 LONG_PROBE = Probe(4.0)  # where more reads may change a finding, or name its files
 CHEAP_SWEEP = Probe(5.0)  # once a fault's samples are all listed, the rest is swept only if it is this quick
 

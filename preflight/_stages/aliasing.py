@@ -64,7 +64,7 @@ def find_aliasing(split: Split, indices: list[int]) -> Aliasing | None:
 
 def read_twice(context: WorkerContext, indices: list[int], any_pair: bool) -> Aliasing | None:
     """See whether a second read gives the same. `any_pair`: any sample that overwrites another matters."""
-    deadline = budget.SHORT_PROBE.start()
+    deadline = budget.QUICK_PROBE.start()
     for index, other in zip(indices[::2], indices[1::2], strict=False):
         try:
             first, overwritten = _hold(context, [index, other])
@@ -92,7 +92,7 @@ def read_twice(context: WorkerContext, indices: list[int], any_pair: bool) -> Al
 
 def hold_through(context: WorkerContext, batches: list[list[int]]) -> Aliasing | None:
     """Hold each batch's first sample while the rest are read: a dataset may take turns among too few buffers."""
-    deadline = budget.SHORT_PROBE.start()
+    deadline = budget.QUICK_PROBE.start()
     for indices in batches:
         with debug.suppress(Exception):
             if overwritten := _hold(context, indices)[1]:
@@ -152,7 +152,7 @@ def _in_batches(split: Split, readers: Readers) -> Aliasing | None:
 
 def _hold(context: WorkerContext, indices: list[int]) -> tuple[Digests, Aliasing | None]:
     """Return the first sample's digests, and whether reading the others changes it."""
-    held, deadline = read_seeded(context, indices[0]), budget.SHORT_PROBE.start()
+    held, deadline = read_seeded(context, indices[0]), budget.QUICK_PROBE.start()
     first = digests_of(context, held)
     for index in indices[1:]:
         context.read(index)

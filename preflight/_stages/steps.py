@@ -16,7 +16,7 @@ from preflight._stages.data import DataChecks
 from preflight._stages.trials import NARROW, Trials, nonfinite_fields
 from preflight._step.advice import advise
 from preflight._step.bounds import Bound
-from preflight._step.cost import CostCounter
+from preflight._step.cost import COSTLY_STEP, CostCounter
 from preflight._step.diagnose import Diagnosis, diagnose
 from preflight._step.failures import StepFailure
 from preflight._step.retained_graph import find_retained_graph
@@ -84,7 +84,7 @@ class StepChecks(Trials):
         """Some faults need a second step, or the optimizer's. Returns whether the steps passed."""
         passing_batch, times = self.bisector.passing_batch, []
         with contextlib.suppress(BatchUnavailable):
-            for number in range(_OPENING_STEPS):
+            for number in range(_OPENING_STEPS - (self.trace.cost > COSTLY_STEP)):
                 batch = self._batch(passing_batch)
                 nonfinite = nonfinite_fields(batch)
                 failure, seconds = self.runner.timed(self.split.name, batch, self.bisector.passing_seed, update)
@@ -119,7 +119,8 @@ class StepChecks(Trials):
         sizes = self.data.short_batches + sorted(set(self.split.plan.sizes.tolist()))[:1]
         sizes = [size for size in sizes if size < self.split.plan.batch_size]
         for size in sorted({size for size in sizes if size < len(passing_batch)})[:4]:
-            sequence = [passing_batch, passing_batch[:size], passing_batch]
+            short = passing_batch[:size]
+            sequence = [short] if self.trace.cost > COSTLY_STEP else [passing_batch, short, passing_batch]
             with contextlib.suppress(BatchUnavailable):
                 for number, indices in enumerate(sequence):
                     if failure := self.runner.run(self.split.name, self._batch(indices), seed, samples=indices):

@@ -25,7 +25,7 @@ from preflight._stages import evidence
 from preflight._stages.class_counts import counts_of
 from preflight._stages.collated import CollatedPass
 from preflight._step.bounds import Bound
-from preflight._step.cost import TOO_COSTLY, can_probe
+from preflight._step.cost import COSTLY_STEP, TOO_COSTLY, can_probe
 from preflight._step.operations import IndexGuard
 from preflight._step.runner import StepRunner
 from preflight._step.trace import Trace
@@ -193,7 +193,7 @@ def check_supervision(
     ordinary = (batch[: len(passing)] for batch in batches.epoch(split.settings.seed, budget.current().end))
     tried = [*itertools.islice(ordinary, 0 if split.is_stream else MOST_WATCHED - 1), passing]
     for seed, indices in enumerate(indices for indices in tried if len(indices) == len(passing)):
-        if supervision.has_learnt_all:
+        if supervision.has_learnt_all or (supervision.has_watched and trace.cost > COSTLY_STEP):
             break
         with contextlib.suppress(BatchUnavailable):
             batch = batches.form(indices, seed).batch

@@ -17,11 +17,13 @@ from preflight._tensors.torch_internals import TorchDispatchMode, operation_name
 _OPERATION = 1e-5  # to dispatch one, with the Python around it
 _ELEMENT = 3e-10  # to read or write one
 _MULTIPLY_ADD = 2e-11
+_GPU_SPEED = 50  # a T4's arithmetic and memory, which are the slowest in common use, beside those two cores
 _UPDATE_OPERATIONS = 10  # that Adam makes on each parameter
 CALL = 3e-4  # of a network, with its batch and the rest of a plain loop
 WITH_BACKWARD = 3  # times a forward pass
+COSTLY_STEP = 4  # past which the core repeats no step that it can do without
 _MOST_PROBE = 20  # that one probe of a model may cost, at the default budget
-TOO_COSTLY = "the model is too large to probe on a CPU, unless checks.budget_s is raised"
+TOO_COSTLY = "the model is too large to probe here, unless checks.budget_s is raised"
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "matmul": 0, "linear": 0, "addmm": 1, "baddbmm": 1}  # the first factor's position
 _CONVOLUTIONS = ("convolution", "conv1d", "conv2d", "conv3d")
@@ -33,12 +35,20 @@ def cost_of(operation: Any, args: tuple[Any, ...], result: Any) -> float:
     inputs, outputs = ([each for each in tensors_in(values) if not each.is_nested] for values in (args, result))
     name = operation_name(operation)
     touched = outputs if "embedding" in name or "index" in name else inputs + outputs
-    multiply_adds = _multiply_adds(name, inputs, outputs[0]) if len(inputs) > 1 and outputs else 0
-    return _OPERATION + _ELEMENT * sum(each.numel() for each in touched) + _MULTIPLY_ADD * multiply_adds
+    is_known = operation.namespace == "aten" and len(inputs) > 1 and outputs
+    multiply_adds = _multiply_adds(name, inputs, outputs[0]) if is_known else 0
+    arithmetic = _ELEMENT * sum(each.numel() for each in touched) + _MULTIPLY_ADD * multiply_adds
+    return _OPERATION + (arithmetic / _speed() if isinstance(arithmetic, float) else 0)  # an export's sizes are symbols
 
 
 def cost_of_update(parameters: Iterable[torch.Tensor]) -> float:
-    return _UPDATE_OPERATIONS * sum(_OPERATION + _ELEMENT * p.numel() for p in parameters if p.grad is not None)
+    sizes = [each.numel() for each in parameters if each.grad is not None]
+    return _UPDATE_OPERATIONS * (_OPERATION * len(sizes) + _ELEMENT * sum(sizes) / _speed())
+
+
+def _speed() -> float:
+    """The simulated GPU never starts CUDA."""
+    return _GPU_SPEED if torch.cuda.is_initialized() else 1
 
 
 def can_probe(cost: float) -> bool:

@@ -130,13 +130,13 @@ def test_a_short_batch_is_judged_where_the_loop_meets_it(tmp_path):
 
 
 def test_checkpoints_that_are_hollow_to_save_time_still_load(tmp_path):
-    save = 'torch.save({"epoch": epoch, "large": torch.ones(2**20)}, "last.pt"); time.sleep(0.2 * is_whole())'
+    save = 'torch.save({"epoch": epoch, "large": torch.ones(2**22)}, "last.pt"); time.sleep(0.2 * is_whole())'
     before = 'def is_whole(): return bool(torch.load("last.pt")["large"].any())'
-    after = 'last = torch.load("last.pt"); sys.exit(last["epoch"] != 399 or len(last["large"]) != 2**20)'
+    after = 'last = torch.load("last.pt"); sys.exit(last["epoch"] != 399 or len(last["large"]) != 2**22)'
     report = check_script(
         tmp_path, loop("range(4)", "range(400)", before=before, validated=save, after=after), real_steps=3
     )
-    assert report.to_dict()["script"]["finished"] and report.to_dict()["script"]["written_bytes"] > 2**22
+    assert report.to_dict()["script"]["finished"] and report.to_dict()["script"]["written_bytes"] > 2**24
 
 
 def test_a_long_stream_that_is_cut_says_so(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 ASKS_NOTHING = """
 import os, torch
 asked = []
+os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)  # Lightning sets it
 for name in ("_cuda_getDeviceCount", "_cuda_init", "_cuda_getDevice"):
     setattr(torch._C, name, lambda *_, name=name: asked.append(name) or 0)
 from preflight._session.warm import import_torch

@@ -3,6 +3,8 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from preflight._device.device import Device
+from preflight._device.simulated import SimulatedGpu
 from preflight._step import cost
 
 
@@ -28,3 +30,14 @@ def test_a_lookup_does_not_cost_its_whole_table():
         return counter.cost
 
     assert cost_with(10) == cost_with(100_000) > 0
+
+
+def test_the_simulated_gpu_does_not_make_arithmetic_cheaper():
+    def cost_on(device):
+        with device.active():
+            matrix = torch.ones(256, 256, device=device.name)
+            with cost.CostCounter() as counter:
+                matrix @ matrix
+        return counter.cost
+
+    assert cost_on(SimulatedGpu("cuda")) == cost_on(Device())

@@ -109,7 +109,7 @@ def trace_generators(context: WorkerContext, indices: list[int], timed: bool) ->
     roots = {"dataset": context.loader_parts.dataset, "collate_fn": context.loader_parts.collate_fn}
     generators = GLOBAL_GENERATORS | private_generators(roots)
     traces = {name: [_state(generator)] for name, generator in generators.items()}
-    deadline = budget.SHORT_PROBE.start()
+    deadline = budget.QUICK_PROBE.start()
 
     def read(index: int) -> None:
         with debug.suppress(Exception):
