@@ -111,6 +111,7 @@ class Calls:
             key = None if form is None else (site, form, state)
         recording, exact = self.replayer.find(key), (own_numbers, tuple(numbers))
         is_due = self._has_real_graph or self.computes_everything or (recording and self._is_stale(recording, exact))
+        is_due = is_due or (torch.is_grad_enabled() and host.policy.is_in_first_steps())
         if recording and host.policy.is_replaying and not is_due:
             inputs += [each for each in contents.parameters if each.requires_grad] if self._attaches_parameters else []
             call = Call(module, args, kwargs, site, False, True, recording.seconds)

@@ -111,6 +111,12 @@ class ReplayPolicy:
     def should_replay(self) -> bool:
         return self.lockstep.replays if self.lockstep else self.wants_replay()
 
+    def is_in_first_steps(self) -> bool:
+        """They are computed even where replay has begun before them, in a long pass without gradients."""
+        history = self._history
+        is_affordable = history.training_cost <= _FIRST_STEPS_COST * self._scale
+        return history.steps < min(LEAST_REAL_STEPS, self.spec.real_steps or math.inf) and is_affordable
+
     def should_jump(self) -> bool:
         return self.lockstep.jumps if self.lockstep else self.wants_jump()
 
@@ -148,7 +154,7 @@ class ReplayPolicy:
         if math.isinf(self._scale):
             return history.epochs > 1  # every sample has been through the model
         if history.backwards and history.steps < LEAST_REAL_STEPS:
-            return history.training_cost > _FIRST_STEPS_COST * self._scale
+            return not self.is_in_first_steps()
         if self._real_end is None and (history.calls > 1 or history.steps):  # its first loader has been scanned
             self._real_end = Deadline(self.clock.depth.left * _REAL_SHARE)
         return history.cost > self._real_cost() * self._scale or bool(self._real_end and self._real_end.passed)

@@ -21,6 +21,7 @@ from preflight._loop.calls import Calls
 from preflight._loop.history import History, Rates, Save
 from preflight._loop.networks import Networks
 from preflight._loop.places import is_in_a_plain_loop, place_of, users_frames
+from preflight._loop.replay_policy import LEAST_REAL_STEPS
 from preflight._step.cost import cost_of_update
 from preflight._step.events import Event, Kind, Observer
 from preflight._step.failures import NotFinite
@@ -58,6 +59,8 @@ class Host(Protocol):
     def stepped(self) -> None: ...
 
     def fail(self, error: Exception) -> None: ...
+
+    def stop(self, reason: str) -> None: ...
 
 
 class Updates(Observer):
@@ -171,7 +174,7 @@ class Updates(Observer):
         host = self._host
         history = self._history
         history.backwards += 1
-        if history.is_real:
+        if history.is_real or history.backwards == 1:
             history.batch_cost = history.training_cost / history.backwards
         if host.calls.is_step_real:
             with host.unwatched():
@@ -207,6 +210,8 @@ class Updates(Observer):
             except NotFinite as error:
                 host.fail(error)
         elif is_real:
+            if history.steps < LEAST_REAL_STEPS:
+                self._stop_unless_finite(parameters)
             for parameter in parameters:  # or `zero_grad(set_to_none=False)` would keep every update real
                 parameter.grad = None
             host.calls.gradients.give()
@@ -216,6 +221,13 @@ class Updates(Observer):
         host.networks.takes_more = history.steps <= _HELD_STEPS
         host.stepped()
         self._began_at, self.waited_s = time.monotonic(), 0.0
+
+    def _stop_unless_finite(self, parameters: list[torch.Tensor]) -> None:
+        """Look at the first steps of a run that has replayed a pass before them. What that made may be their data."""
+        try:
+            self._require_finite([each for each in parameters if each.grad is not None], parameters)
+        except NotFinite:
+            self._host.stop("a step is not finite, which may come of the replayed values, and so could not be verified")
 
     def _time_step(self) -> None:
         if self._began_at is not None and not self._host.is_watching():

@@ -31,7 +31,8 @@ def rows(script: dict[str, Any]) -> list[tuple[str, list[str]]]:
         batches = counted(script["jumped_batches"], "batch", "batches")
         entries["jumped"] = [
             f"{script['jumped_steps']:,} steps ({batches}) in the middle of "
-            "epochs, to reach the end: what the script does only at those steps was not run"
+            "epochs, to reach the end: what the script does only at those steps was not run. "
+            "A larger checks.budget_s jumps less"
         ]
     if script.get("cut_streams"):
         entries["cut"] = ["a stream was ended early, to reach what follows its loop: the real run makes more steps"]
@@ -48,7 +49,7 @@ def _stop(script: dict[str, Any]) -> list[str]:
         return []
     lines = [f"at step {script['steps']:,}: {reason}"]
     if reason.startswith(OUT_OF_TIME):
-        lines.append("raise checks.deadline_s")
+        lines.append("raise checks.deadline_s, which is 150 s by default")
         if script["steps"] and not script.get("planned_steps"):
             lines[-1] += ". If it trains until it is stopped, set checks.max_steps to the step that counts as its end"
     elif "not be verified" in reason or "did not repeat" in reason:

@@ -276,3 +276,21 @@ def test_a_pass_that_prepares_the_training_set_is_no_validation(tmp_path):
     assert_go(check_script(tmp_path, loop(before=prepare)))
     leaking = check_script(tmp_path, loop("x[200:], y[200:]", "x[:200], y[:200]"))
     assert [finding.code for finding in leaking.findings] == ["split-leak"]
+
+
+LONG_PASS = """
+    with torch.no_grad():
+        for _ in range(100):
+            model(x[:2]), time.sleep(0.02)  # past the real steps' share of a 2 s budget
+"""
+
+
+def test_the_first_steps_are_computed_after_a_pass_that_was_replayed(tmp_path):
+    report = check_script(tmp_path, loop(before=LONG_PASS), budget_s=2, deadline_s=600)
+    assert_go(report)
+    assert 3 <= plan_of(report)["real_steps"] < STEPS and "no backward was seen" not in str(report)
+
+
+def test_such_a_step_that_is_not_finite_is_inconclusive(tmp_path):
+    report = check_script(tmp_path, loop("lr=0.1", "lr=1e38", before=LONG_PASS), budget_s=2, deadline_s=600)
+    assert (report.verdict, report.findings) == ("inconclusive", []) and "not finite" in str(report)

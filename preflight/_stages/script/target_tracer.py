@@ -63,7 +63,8 @@ class TargetTracer(LoopCallback):
                 self._probe()
         if self._is_over:
             return
-        if self._run.policy.is_replaying or self._run.history.backwards >= _MOST_BACKWARDS:
+        policy = self._run.policy
+        if (policy.is_replaying and not policy.is_in_first_steps()) or self._run.history.backwards >= _MOST_BACKWARDS:
             self._end()
         elif torch.is_grad_enabled() and not call.is_evaluation:
             self._calls[call.site] += 1
