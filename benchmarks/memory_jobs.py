@@ -30,6 +30,8 @@ from preflight._step.job import Framework, Job, by_name
 from preflight._step.parts import with_steps_parts
 
 RANKS = 2
+# The profiler misses a buffer that a thread of gloo happens to free, which raises its count. So the least one is taken.
+MEASUREMENTS = 5
 
 
 @dataclass
@@ -212,9 +214,9 @@ def _wrapped(model, sharding):
 if __name__ == "__main__":
     shardings, rank, store, width, tokens = sys.argv[1:]
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=RANKS)
-    peaks = [
-        real_peak(lambda each=each: plain(int(width), int(tokens), wrap=lambda model: _wrapped(model, each)))
-        for each in shardings.split(",")
-    ]
-    print(*peaks)
+
+    def peak(sharding: str) -> int:
+        return real_peak(lambda: plain(int(width), int(tokens), wrap=lambda model: _wrapped(model, sharding)))
+
+    print(*(min(peak(each) for _ in range(MEASUREMENTS)) for each in shardings.split(",")))
     torch.distributed.destroy_process_group()
