@@ -212,7 +212,8 @@ def test_classes_that_have_no_file_as_in_a_notebook():
         class Rows(torch.utils.data.Dataset):
             __len__ = lambda self: 50
             __getitem__ = lambda self, i: torch.rand(3 + (i == 7))
-        report = preflight.check(None, torch.utils.data.DataLoader(Rows(), 4, num_workers=2), raise_on_error=False)
+        rows = torch.utils.data.DataLoader(Rows(), 4, num_workers=2, multiprocessing_context="fork")
+        report = preflight.check(None, rows, raise_on_error=False)
         assert report.bad_samples() == [7] and report._repr_html_().startswith("<iframe")
     """
     assert subprocess.run([sys.executable, "-"], input=cell, text=True).returncode == 0

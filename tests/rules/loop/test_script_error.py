@@ -2,16 +2,16 @@ from rule_cases import assert_cannot_run, assert_guilty, assert_innocent, data_o
 from scripts import check_script, healthy, line_of, loop
 
 SNAPSHOT = """
-    error: The script raises AttributeError: 'SGD' object has no attribute 'rate'.
+    error: The script raises AttributeError: 'SGD' object has no attribute 'warm_up'.
     effect: training crashes ..., with nothing saved
     fix: correct FILE:LINE
 """
 
 
 def test_guilty_a_typo_in_a_late_branch_under_replay(tmp_path):
-    report = check_script(tmp_path, loop(epoch="if epoch == 3: print(optimizer.rate)"), real_steps=3)
+    report = check_script(tmp_path, loop(epoch="if epoch == 3: print(optimizer.warm_up)"), real_steps=3)
     finding = assert_guilty(report, "script-error", SNAPSHOT)
-    assert (finding.step, finding.epoch, finding.source) == (39, 3, line_of(tmp_path, "optimizer.rate"))
+    assert (finding.step, finding.epoch, finding.source) == (39, 3, line_of(tmp_path, "optimizer.warm_up"))
 
 
 def test_innocent_a_healthy_script():
