@@ -224,6 +224,8 @@ class ScriptCheck(LoopCallback):
                     recent = [indices for source, indices in reversed(run.recent) if source is seen.source]
                     trials.look_into(list(each) for each in recent if isinstance(each, list | tuple))
                 trials.check_suspects()
+                if trials.is_obstructed:
+                    sink.skip("trials", f"{split.name}: not all of its unusual samples were stepped: {trials.obstacle}")
                 if split.name == "train":
                     sink.observe(
                         evidence.Called(split, run, bisector.passing_batch, trials.calls_on, bisector.sample_cost)

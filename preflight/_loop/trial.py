@@ -41,6 +41,7 @@ class TrialSpec:
 @dataclass
 class TrialRecord:
     result: RunResult | None = None  # None if the batch has passed
+    has_left: bool = False  # the loop has gone on to another loader, and may take an epoch to come back
     bounds: list[Bound] = field(default_factory=list)
     calls: list[tuple[str, bytes]] = field(default_factory=list)  # each module's name, and its packed arguments
     footprints: dict[str, Footprint] = field(default_factory=dict)  # on a simulated GPU: training's and validation's
@@ -87,6 +88,7 @@ class Trials(LoopCallback):
         validates = self._source.role == "val" or (self._source.role is None and self._only_evaluates)
         if self._spec and is_used and (is_ours or validates):  # a validation may stop at one batch
             self._require_finite_gradients()
+            self._trial_record.has_left = not is_ours
             self._answer()
             self._spec = None
         if not is_ours:

@@ -227,3 +227,30 @@ def test_the_callback_imports_with_only_pytorch_lightning():
         """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.heavy
+def test_an_epoch_between_two_trials_of_a_script_that_cannot_be_forked_is_no_hang(tmp_path):
+    script = """
+        import time, lightning, torch
+        from torch.utils.data import DataLoader, TensorDataset
+        import preflight._stages.script.loaders as loaders
+        loaders.Loaders._can_fork = lambda self: False  # as on a GPU
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.fc = torch.nn.Linear(4, 2)
+                self.fc.forward = lambda x, forward=self.fc.forward: time.sleep(0.05) or forward(x)
+            def training_step(self, batch, batch_idx):
+                return torch.nn.functional.cross_entropy(self.fc(batch[0]), batch[1])
+            def validation_step(self, batch, batch_idx):
+                self.fc(batch[0])
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.1)
+        x = torch.randn(4008, 4)
+        train, val = (DataLoader(TensorDataset(part, (part[:, 0] > 0).long()), 8) for part in x.split(4000))
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        lightning.Trainer(accelerator="cpu", max_epochs=2, num_sanity_val_steps=0, **quiet).fit(Model(), train, val)
+        """
+    report = check_script(tmp_path, script, real_steps=3, deadline_s=600)
+    assert report.ok and "its loop has left that loader" in str(report), str(report)

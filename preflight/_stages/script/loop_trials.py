@@ -183,7 +183,7 @@ class _Forks:
         self._limit_s = max(launch.settings.checks.hang_s, _SLOWER * (run.history.step_s or 0))
         self._stack, self._starts = contextlib.ExitStack(), itertools.count()
         self._fork: Fork | None = None
-        self._has_passed = False
+        self._has_passed = self._has_failed = False
         self.obstacle = "another thread takes its batches" if seen.is_in_a_thread else None
 
     def close(self) -> None:
@@ -191,7 +191,7 @@ class _Forks:
         self._fork = None
 
     def answer_to(self, spec: TrialSpec, goes_on: bool) -> TrialRecord:
-        """`goes_on`: if it passes, the next order is the same process's next step."""
+        """`goes_on`: if it passes, the next trial is the same process's next step."""
         if self.obstacle:
             raise BatchUnavailable
         fork = self._fork or self._start()
@@ -206,8 +206,11 @@ class _Forks:
             what = f"no answer in {self._limit_s:.3g} s" if lost.has_hung else str(lost)
             return TrialRecord(RunResult.lost(StepFailure("hang" if lost.has_hung else "crash", what)))
         self._has_passed |= trial.result is None
+        self._has_failed |= trial.result is not None
+        if trial.has_left and not (self._seen.snapshot or self._has_failed):  # only a culprit is worth a new start
+            self.obstacle = "the script cannot be forked there, and its loop has left that loader"
         # A fork is cheap, so each trial starts from the same state.
-        if trial.result or (self._seen.snapshot and not goes_on):
+        if trial.result or trial.has_left or (self._seen.snapshot and not goes_on):
             self.close()
         return trial
 
