@@ -42,7 +42,7 @@ from preflight._sources.config.build import Builder, enter_folder
 from preflight._sources.config.schema import Config
 from preflight._stages import reading
 from preflight._stages.script.launch import Launch
-from preflight._stages.script.target_tracer import TargetTracer
+from preflight._stages.target_tracer import TargetTracer
 from preflight._system.patch import patched
 from preflight._targets.token_targets import TokenTargets
 from preflight._tensors.fields import as_array, leaves

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from preflight._data.split import Split
-from preflight._stages.script.target_tracer import scripts_variables
+from preflight._stages.target_tracer import scripts_variables
 from preflight._targets.arrays import arrays_of
 from preflight._targets.layout import likely_layout, usual_layout
 from preflight._targets.preview import preview

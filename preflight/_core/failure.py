@@ -20,7 +20,7 @@ from preflight._core.words import shortened
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SHIPPED_DATASETS = _PACKAGE + "datasets.py"
-_STEP_FILES = {os.path.join(_PACKAGE, "_step", name) for name in ("runner.py", "training_step.py")}
+_STEP_FILES = {os.path.join(_PACKAGE, *parts) for parts in (("_loop", "generated.py"), ("_step", "training_step.py"))}
 _INSTALLED = tuple(
     os.path.join(folder, "")
     for folder in {sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()}

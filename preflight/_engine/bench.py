@@ -18,12 +18,13 @@ from preflight._data.files import files_of
 from preflight._data.split import Split
 from preflight._device.device import Device
 from preflight._device.meta import has_meta_weights
+from preflight._engine.generated import start_loop
 from preflight._engine.pipeline import Shield, unshielded
+from preflight._loop.trial import TrialSpec
 from preflight._readers.pool import Readers, call
 from preflight._readers.reader import ReaderDied
 from preflight._stages import evidence, reading
 from preflight._stages.loader import compare_with_step, record_rates, report_failure
-from preflight._stages.model import start_runner
 from preflight._stages.throughput import parts
 from preflight._stages.throughput.measure import Iteration, iterate
 from preflight._stages.throughput.tune import tune
@@ -158,12 +159,14 @@ def _step_s(job: Job, device: Device, sink: EventSink, formed: Any, deadline: De
     if job.model is None or device.simulated or has_meta_weights(job.model):
         sink.skip("input-bound", job.why_no_step if job.model is None else "a simulated GPU's timings mean nothing")
         return None
-    if (runner := start_runner(job, device, sink)) is None:
+    if (loop := start_loop(job, device, sink)) is None:
         return None
     times: list[float] = []
-    with runner.undoing_updates() as can_undo:
+    with loop.undoing_updates() as can_undo:
         while len(times) < 3 or (len(times) < 20 and not deadline.passed):
-            failure, seconds = runner.timed("train", formed.batch, 0, can_undo, checks_values=len(times) < 2)
+            failure, seconds = loop.timed(
+                formed.batch, TrialSpec("train", 0, updates=can_undo), checks_values=len(times) < 2
+            )
             if failure:
                 sink.observe(evidence.TimingFailed(failure))
                 return None

@@ -18,10 +18,13 @@ from preflight._core.outcome import Outcome, RuleStatus
 from preflight._core.record import Core
 from preflight._core.settings import Checks
 from preflight._engine import naming
+from preflight._loop.callback import LoopCallback
+from preflight._loop.run import Run
 from preflight._rules import catalogue
 from preflight._rules.rule import NotApplicable, Rule, Skip
 from preflight._stages.evidence import Evidence, JobBuilt, OfSplit
 from preflight._tensors.patch_targets import BY_RULE, why_unpatched
+from preflight._tensors.process_state import process_restored
 
 
 @functools.cache
@@ -155,3 +158,16 @@ def isolated(stage: str, sink: EventSink) -> Iterator[None]:
     except Exception as error:
         sink.skip(stage, f"preflight itself failed ({Failure.caught(error)})")
         sink.failed(traceback.format_exc(), is_fatal=False)
+
+
+@contextlib.contextmanager
+def inside_the_loop(stage: str, run: Run, sink: EventSink) -> Iterator[None]:
+    """Enclose a stage that works in the middle of a run, which must notice nothing of it."""
+    with run.paused(), process_restored(), budget.running(run.policy.clock), isolated(stage, sink):
+        yield
+
+
+def watchers_of(run: Run) -> list[LoopCallback]:
+    """Make the callbacks by which the rules follow a run."""
+    rules = (rule for rule in all_rules() if not (run.is_generated and rule.needs_a_script))
+    return [watcher(run) for rule in rules for watcher in rule.watchers]

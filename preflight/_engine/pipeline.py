@@ -12,14 +12,15 @@ from preflight._core.record import Core
 from preflight._data.scan import Scan
 from preflight._data.split import Split
 from preflight._device.device import Device
+from preflight._engine.generated import check_model
 from preflight._engine.judge import core, isolated
 from preflight._stages import evidence, reading
 from preflight._stages.data import DataChecks
 from preflight._stages.loader import check_loader, compare_with_step
-from preflight._stages.model import check_model, check_without_model
 from preflight._stages.pictures import record_pictures
 from preflight._stages.profile import record_profile
 from preflight._stages.ranks import compare_ranks
+from preflight._stages.unstepped import check_without_model
 from preflight._step.job import Job
 from preflight._tensors.patch_targets import ESSENTIAL, why_unpatched
 

@@ -15,7 +15,7 @@ from preflight._core.deadline import Deadline
 from preflight._core.event_sink import Activity, EventSink
 from preflight._core.record import Core, RunRecord
 from preflight._data.split import Split
-from preflight._engine.judge import Judge, all_rules, core, isolated
+from preflight._engine.judge import Judge, core, isolated, watchers_of
 from preflight._engine.pipeline import check_data
 from preflight._engine.script_failure import report_failure
 from preflight._engine.script_learning import Learning
@@ -28,17 +28,17 @@ from preflight._loop.run_result import RunResult
 from preflight._stages import evidence, reading
 from preflight._stages.data import DataChecks
 from preflight._stages.loader import check_loader, compare_with_step
-from preflight._stages.model import check_without_model
 from preflight._stages.pictures import record_pictures
 from preflight._stages.profile import record_profile
 from preflight._stages.script.held_back import unless_held_back
 from preflight._stages.script.launch import Launch
 from preflight._stages.script.loaders import Loaders, SeenLoader
 from preflight._stages.script.lookups import LookupLog
-from preflight._stages.script.loop_trials import LoopTrials
 from preflight._stages.script.memory import estimate_memory
 from preflight._stages.script.plan import plan_of
+from preflight._stages.script.trials import ScriptTrials
 from preflight._stages.sweep import sweep
+from preflight._stages.unstepped import check_without_model
 from preflight._step.job import Job
 from preflight._tensors.patch_targets import ESSENTIAL, why_unpatched
 from preflight._tensors.process_state import process_restored
@@ -64,7 +64,7 @@ class ScriptCheck(LoopCallback):
         self._loaders = Loaders(self._run, sink, self._scan)
         self._stack = contextlib.ExitStack()
         self._run.callbacks += [self, self._loaders, LookupLog(self._run)]
-        self._run.callbacks += [watcher(self._run) for rule in all_rules() for watcher in rule.watchers]
+        self._run.callbacks += watchers_of(self._run)
         self._learning = Learning(self._run, sink)
         if launch.containment.method != "allow":  # or a real file might get holes
             self._run.callbacks.append(HollowSaves(self._run))
@@ -175,7 +175,7 @@ class ScriptCheck(LoopCallback):
         with isolated("checkpoint", sink), core(Core.RESUMING, sink):
             rehearse_preemption(self._launch, run, result, sink, self._report_further_run)
 
-    def _try_the_loaders(self, result: RunResult) -> list[LoopTrials]:
+    def _try_the_loaders(self, result: RunResult) -> list[ScriptTrials]:
         run, sink = self._run, self._sink
         self._loaders.name_the_rest()
         scanned = [seen for seen in self._loaders.seen if seen.data]
@@ -193,7 +193,7 @@ class ScriptCheck(LoopCallback):
             deadline = Deadline(budget.current().depth.left / min(2, len(scanned) - number))
             with (
                 isolated("trials", sink),
-                contextlib.closing(LoopTrials(seen, self._launch, run, result, deadline)) as t,
+                contextlib.closing(ScriptTrials(seen, self._job, self._launch, run, result, deadline)) as t,
             ):
                 trials.append(t)
                 self._try(seen, t, result)
@@ -209,7 +209,7 @@ class ScriptCheck(LoopCallback):
         train = next((seen.data.split for seen in self._loaders.seen if seen.data and seen.name == "train"), None)
         return train or Split("train", DataLoader([]), self._settings, self._sink)  # type: ignore[arg-type]
 
-    def _try(self, seen: SeenLoader, trials: LoopTrials, result: RunResult) -> None:
+    def _try(self, seen: SeenLoader, trials: ScriptTrials, result: RunResult) -> None:
         run, sink, split, bisector = self._run, self._sink, trials.split, trials.bisector
         total = split.plan.length
         try:
@@ -224,12 +224,10 @@ class ScriptCheck(LoopCallback):
                     recent = [indices for source, indices in reversed(run.recent) if source is seen.source]
                     trials.look_into(list(each) for each in recent if isinstance(each, list | tuple))
                 trials.check_suspects()
-                if trials.is_obstructed:
+                if trials.loop.obstacle:
                     sink.skip("trials", f"{split.name}: not all of its unusual samples were stepped: {trials.obstacle}")
                 if split.name == "train":
-                    sink.observe(
-                        evidence.Called(split, run, bisector.passing_batch, trials.calls_on, bisector.sample_cost)
-                    )
+                    sink.observe(trials.called())
                 # Slow reads left the run few real steps, and the scan has the samples for many.
                 if split.records.has_saved_reads and len(seen.stepped) < split.records.scanned:
                     sweep(trials, bisector.deadline)
@@ -240,7 +238,7 @@ class ScriptCheck(LoopCallback):
         if seen.iteration and split.name == "train":
             compare_with_step(split, seen.iteration, run.history.compute_s, run.device)
 
-    def _judge_the_run(self, result: RunResult, trials: list[LoopTrials]) -> RunResult:
+    def _judge_the_run(self, result: RunResult, trials: list[ScriptTrials]) -> RunResult:
         """Return the ending as the report has it: a failure that could not be verified is only a stop."""
         run, sink = self._run, self._sink
         splits = [seen.data.split for seen in self._loaders.seen if seen.data]
@@ -273,9 +271,12 @@ class ScriptCheck(LoopCallback):
             sink.observe(evidence.LossDoubted(train, doubt, place))
         if run.history.steps:
             for split in dict.fromkeys([train, *splits]):
-                sink.observe(evidence.Looped(split, run))
+                sink.observe(evidence.Looped(split, self._job, run))
         else:
             sink.skip("step", "the script made no step")
+        if run.history.steps or run.history.backwards:
+            is_whole = result.is_finished and run.history.is_real
+            sink.observe(evidence.Trained(train, self._job, run, run.callbacks, run.updates.optimizers, is_whole))
         sink.observe(evidence.ScriptRan(run, result, self._settings, self._launch.containment))
         return result
 

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterator
 
 from preflight._core import budget
 from preflight._core.event_sink import EventSink
 from preflight._data.split import Split
-from preflight._engine.judge import isolated
+from preflight._engine.judge import inside_the_loop, isolated
 from preflight._loop.run import Run
 from preflight._loop.run_result import RunResult
 from preflight._stages.script.loaders import SeenLoader
-from preflight._stages.script.target_tracer import TargetTracer
-from preflight._stages.script.weights import Weights
-from preflight._tensors.process_state import process_restored
+from preflight._stages.target_tracer import TargetTracer, scripts_variables
+from preflight._stages.weights import Weights
 
 
 class Learning:
     def __init__(self, run: Run, sink: EventSink) -> None:
         """Add its callbacks to the run."""
         self._run, self._sink = run, sink
-        self._target_tracer, self._weights = TargetTracer(run, self._in_the_script), Weights(run)
+        self._target_tracer, self._weights = (
+            TargetTracer(run, lambda: inside_the_loop("supervision", run, sink), scripts_variables),
+            Weights(run),
+        )
         run.callbacks += [self._target_tracer, self._weights]
 
     def judge(self, train: Split, loaders: list[SeenLoader], result: RunResult) -> None:
@@ -30,12 +30,12 @@ class Learning:
         run, sink, supervision = self._run, self._sink, self._target_tracer.supervision
         if run.history.backwards:
             with isolated("weights", sink), budget.overtime():
-                sink.observe(self._weights.evidence(train, result))
+                sink.observe(self._weights.evidence(train, result.is_finished))
         if threading.current_thread() is not threading.main_thread():
             sink.skip("supervision", "the script did not come back")
             return
         with isolated("supervision", sink):
-            self._target_tracer.finish()
+            self._target_tracer.finish(run.history.batch_cost)
             if not supervision.has_watched:
                 sink.skip("supervision", "no backward was seen to follow a call of a network")
                 return
@@ -52,14 +52,3 @@ class Learning:
         train = next((seen for seen in loaders if seen.name == "train"), None)
         taken = next((seen for seen in loaders if seen.source is self._target_tracer.source), train)
         return taken if taken is train else None
-
-    @contextlib.contextmanager
-    def _in_the_script(self) -> Iterator[None]:
-        run = self._run
-        with (
-            run.paused(),
-            process_restored(),
-            budget.running(run.policy.clock),
-            isolated("supervision", self._sink),
-        ):
-            yield

@@ -13,7 +13,7 @@ from preflight._core.event_sink import EventSink
 from preflight._loop.run import Run
 from preflight._stages.script.launch import Launch
 from preflight._stages.script.loaders import Loaders, SeenLoader
-from preflight._stages.script.target_tracer import TargetTracer
+from preflight._stages.target_tracer import TargetTracer, scripts_variables
 from preflight._tensors.process_state import process_restored
 
 
@@ -43,7 +43,7 @@ def with_loader(
         with debug.suppress(Exception), run.paused(), process_restored():
             yield
 
-    run.callbacks += [TargetTracer(run, aside, probes=False)] if learns_targets else []
+    run.callbacks += [TargetTracer(run, aside, scripts_variables, probes=False)] if learns_targets else []
     run.callbacks.append(loaders := Loaders(run, sink, take, takes_snapshots=False))
     result = launch.run(run)
     if not found:

@@ -104,12 +104,8 @@ class Calls:
         host.before_any_call()
         contents, inputs = host.networks.contents_of(module), list[torch.Tensor]()
         site = id(module), _calling_line(), module.training, torch.is_grad_enabled()
-        with host.unwatched():
-            switches, numbers = host.networks.switches_of(module), list[float]()
-            form, (path, own_numbers) = key_of((args, kwargs), inputs, numbers), switches.state()
-            state = contents.state(), path, tuple(map(switches.place_of, numbers)), torch.is_autocast_enabled()
-            key = None if form is None else (site, form, state)
-        recording, exact = self.replayer.find(key), (own_numbers, tuple(numbers))
+        key, exact = self._key_of(site, module, (args, kwargs), inputs)
+        recording = self.replayer.find(key)
         is_due = self._has_real_graph or self.computes_everything or (recording and self._is_stale(recording, exact))
         is_due = is_due or (torch.is_grad_enabled() and host.policy.is_in_first_steps())
         if recording and host.policy.is_replaying and not is_due:
@@ -136,6 +132,20 @@ class Calls:
         if host.policy.is_replaying:
             host.policy.renewals.spend(call.seconds, call.cost)
         return output
+
+    def _key_of(
+        self, site: Hashable, module: torch.nn.Module, arguments: Any, inputs: list[torch.Tensor]
+    ) -> tuple[Hashable, Hashable]:
+        """Return what a call must share with a kept one, or None, and its exact numbers. It adds to `inputs`."""
+        host = self._host
+        if host.policy.is_lifted:
+            return None, None
+        with host.unwatched():
+            switches, numbers = host.networks.switches_of(module), list[float]()
+            form, (path, own_numbers) = key_of(arguments, inputs, numbers), switches.state()
+            places = tuple(map(switches.place_of, numbers))
+            state = host.networks.contents_of(module).state(), path, places, torch.is_autocast_enabled()
+        return None if form is None else (site, form, state), (own_numbers, tuple(numbers))
 
     def _is_stale(self, recording: Recording, numbers: Hashable) -> bool:
         """A number may also index or count. So a call whose numbers have changed is computed again now and then."""

@@ -45,6 +45,9 @@ class Crashes:
         if isinstance(error, Exception) and not isinstance(error, StopIteration) and self._is_following():
             self._caught = error
 
+    def forget(self) -> None:
+        self._caught = None
+
     def note_training(self) -> None:
         if not self._training_lines:
             self._training_lines = {frame.f_code: line for frame, line in traceback.walk_stack(sys._getframe())}

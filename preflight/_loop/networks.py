@@ -24,7 +24,7 @@ class Contents:
     parameters: list[torch.nn.Parameter]
     layers: list[torch.nn.Module]  # without the module itself, which could then never be freed
     hook_tables: list[Any]
-    switches: Switches
+    switches: Switches | None = None
 
     def state(self) -> Hashable:
         """Return what decides the course of a call, apart from its arguments."""
@@ -47,9 +47,7 @@ class Networks:
         if (contents := self._contents.get(module)) is None:
             layers = list(module.modules())
             tables = [table for layer in layers for table in forward_hook_tables(layer)]
-            contents = self._contents[module] = Contents(
-                list(module.parameters()), layers[1:], tables, Switches(layers)
-            )
+            contents = self._contents[module] = Contents(list(module.parameters()), layers[1:], tables)
             self._shapes.update(each.shape for each in contents.parameters if not is_lazy(each))
             if contents.parameters and self.takes_more and module not in self.names:
                 self._add(module)
@@ -57,7 +55,7 @@ class Networks:
 
     def switches_of(self, module: torch.nn.Module) -> Switches:
         contents = self.contents_of(module)
-        if contents.switches.is_outdated:
+        if contents.switches is None or contents.switches.is_outdated:
             contents.switches = Switches([module, *contents.layers])
         return contents.switches
 

@@ -83,7 +83,7 @@ class Lockstep:
 class ReplayPolicy:
     def __init__(self, history: History, spec: RunSpec) -> None:
         self._history, self.spec = history, spec
-        self.has_started = self.is_replaying = False
+        self.has_started = self.is_replaying = self.is_lifted = False
         self.clock = budget.Clock()
         self.stop_at = self._whole_end = Deadline()
         self._real_end: Deadline | None = None
@@ -106,7 +106,7 @@ class ReplayPolicy:
     def lift(self) -> None:
         """Make every step from here on real, for as long as it takes."""
         self.spec, self.clock, self.stop_at = RunSpec(math.inf, math.inf, sys.maxsize), budget.Clock(), Deadline()
-        self.has_started, self.is_replaying, self.lockstep = True, False, None
+        self.has_started, self.is_lifted, self.is_replaying, self.lockstep = True, True, False, None
 
     def should_replay(self) -> bool:
         return self.lockstep.replays if self.lockstep else self.wants_replay()

@@ -1,4 +1,4 @@
-"""One run of a script: what happens at each batch, each call and each step."""
+"""One run of a training loop: what happens at each batch, each call and each step."""
 
 from __future__ import annotations
 
@@ -27,41 +27,38 @@ from torch.utils.data import DataLoader
 from preflight._core import debug
 from preflight._core.budget import OUT_OF_TIME
 from preflight._core.errors import ConfigError
-from preflight._core.failure import Failure, users_line
+from preflight._core.failure import users_line
 from preflight._core.settings import Machine
 from preflight._device.device import Device
 from preflight._loop import replacing
 from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call, Calls
-from preflight._loop.crashes import Crashes, behind_an_exit, wrapped_error_of
-from preflight._loop.divergence import divergence_of
-from preflight._loop.doubts import doubt_about
-from preflight._loop.endless import EndlessPass
+from preflight._loop.crashes import Crashes, behind_an_exit
 from preflight._loop.epochs import own_epoch, stated_epochs, stated_limit, stated_steps
+from preflight._loop.failing import result_of
 from preflight._loop.gpu_memory import GpuMemory
-from preflight._loop.history import History, Moment
+from preflight._loop.history import History
 from preflight._loop.loader_iterator import LoaderIterator, Opening, Source
 from preflight._loop.loader_kinds import intercepting_loaders
 from preflight._loop.networks import Networks
 from preflight._loop.replay_policy import ReplayPolicy, RunSpec
-from preflight._loop.run_result import RunResult, Stop, came_through_a_watch, doing_at
+from preflight._loop.run_result import RunResult, Stop
 from preflight._loop.steering import steered
 from preflight._loop.updates import Updates
 from preflight._loop.watch import Watch
 from preflight._step import cost
-from preflight._step.diagnose import Diagnosis, diagnose
 from preflight._step.events import Kind, Recorder
-from preflight._step.failures import NotFinite, Phase, StepFailure, failure_of, frames_above, refused_loss
+from preflight._step.failures import NotFinite
+from preflight._step.job import Job
 from preflight._system.allocator import keep_freed_memory
-from preflight._system.containment.holds import HELD_BACK
 from preflight._system.containment.stand_ins import wrap_on_import
 from preflight._system.patch import patched
+from preflight._system.watchdog import Overdue
 from preflight._tensors.torch_internals import eagerly, load_compiler, modes_across_inference
 
 _RECENT_BATCHES = 4  # a wrapper may have fetched a few beyond the one that fails
 _HALFWAY_ROUNDS = 5  # the evaluations after which a replayed model is half right. It then slows, and never stalls
 _MOST_WATCHED_SITES = 64  # a script that makes its networks anew for each step would be watched for ever
-_PHASES: dict[str, Phase] = {"backward": "backward", "optimizer": "optimizer"}
 
 
 @dataclass
@@ -75,14 +72,15 @@ class _Undecided:
 
 
 class Run:
-    def __init__(self, device: Device, spec: RunSpec) -> None:
-        self.device = device
+    def __init__(self, device: Device, spec: RunSpec, job: Job | None = None) -> None:
+        """`job` is that of a generated loop, whose parts are known ahead. A script's show as it goes on."""
+        self.device, self.is_generated = device, job is not None
         self.history, self.networks = History(), Networks()
         self.policy = ReplayPolicy(self.history, spec)
         self.crashes = Crashes(self.is_following, self._thread_has_crashed)
         self.calls, self.watch = Calls(self), Watch(self)
         self.updates = Updates(self)
-        self.memory = GpuMemory(self, device.residents) if device.residents else None
+        self.memory = GpuMemory(self, device.residents) if device.residents and job is None else None
         self.callbacks: list[LoopCallback] = [self.memory] if self.memory else []
         self.take: Callable[[LoaderIterator], Any] = LoaderIterator.take  # gives a loader's next batch
         # Says how preflight may have caused an error, by what it has done since the given time.
@@ -93,7 +91,7 @@ class Run:
             result
         )  # how the job ends, if this process ends so
         self.is_reported_by_rank_0 = False  # a process that it has started has reported on the training
-        self.events = Recorder(lambda _: "", announced={Kind.FORWARD})
+        self.events = Recorder(job.schedulers.values() if job else ())
         self.events.is_on, self.events.around_observers = self.is_following, self.own_work
         self.watches_what_is_new = True
         self.watches_everything = False
@@ -106,18 +104,28 @@ class Run:
         self.is_paused = False
         self.result: RunResult | None = None
         self._thread, self._process = threading.get_ident(), os.getpid()
-        self.is_reading = self._was_steered = False
+        self.is_reading = self.was_steered = False
         self._sources: weakref.WeakKeyDictionary[DataLoader, Source] = weakref.WeakKeyDictionary()
         self._undecided: list[_Undecided] = []
         self._logged: RunResult | None = None  # by an error that the script has caught, if no step follows it
         self._seen_sites: set[Hashable] = set()
         self._site_costs: dict[Hashable, float] = {}
         self._sites_of_step: set[Hashable] = set()
-        self._first_epoch: int | None = None  # as the script counts them
+        self.first_epoch: int | None = None  # as the script counts them
         self._epoch_line: str | None = None
         self._lines: weakref.WeakKeyDictionary[LoaderIterator, str | None] = weakref.WeakKeyDictionary()
         self._epoch_iterator: Callable[[], LoaderIterator | None] = lambda: None
         self._epoch_began_at = self._backwards_at_watch = 0
+        if job:
+            self._adopt(job)
+
+    def _adopt(self, job: Job) -> None:
+        networks = self.networks
+        networks.models, networks.names, networks.parameters = job.models, job.module_names(), job.named_parameters()
+        networks.takes_more, self.updates.has_optimizer = False, True
+        for optimizer in job.optimizers.values():
+            self.updates.adopt(optimizer)
+        self.events.is_on = lambda: not self.is_paused  # an update in another thread must be undone too
 
     # What a Trace and a diagnosis ask.
 
@@ -143,7 +151,8 @@ class Run:
         """Run the script, and return how it ended."""
         load_compiler()
         wrap_on_import("safetensors.torch", {"save_file": self._save_tensors})
-        with self._following():
+        process = [*replacing.patches(self), *self.crashes.patches()]
+        with self._following(), intercepting_loaders(self._new_iterator), patched(process):
             try:
                 execute()
                 self._reach_the_end()
@@ -155,13 +164,27 @@ class Run:
                     with contextlib.suppress(Stop):
                         self._reach_the_end()
                 elif self.result is None:
-                    self.result = self._result_of(behind_an_exit(error))
+                    self.result = result_of(self, behind_an_exit(error))
             finally:
                 self.is_paused = True
                 self.watch.end()
         if os.getpid() != self._process:  # the script has forked, and this copy has come to its end
             os._exit(int(self.result is not None))
         return self.conclude(self.result or RunResult(self.history.now()))
+
+    def attempt(self, execute: Callable[[], None]) -> RunResult | None:
+        """Run one turn of a generated loop, and return its failure. The run can go on after that."""
+        with self._following():
+            try:
+                execute()
+            except (Exception, SystemExit, Overdue, Stop) as error:
+                self.result = self.result or result_of(self, error)
+            finally:
+                self._end_watch()
+        self.updates.abandon_step()
+        self.crashes.forget()
+        result, self.result, self.batch = self.result, None, None
+        return result
 
     def _reach_the_end(self) -> None:
         if self.result is not None or os.getpid() != self._process:
@@ -178,11 +201,11 @@ class Run:
 
     def _look_at_what_was_caught(self, has_never_begun: bool = False) -> None:
         if (error := self.crashes.take_fatal(has_never_begun)) is not None:
-            self._logged = dataclasses.replace(self._result_of(error), escape="the script catches this")
+            self._logged = dataclasses.replace(result_of(self, error), escape="the script catches this")
 
     def _thread_has_crashed(self, error: BaseException) -> None:
         if self.result is None and os.getpid() == self._process:
-            self.result = dataclasses.replace(self._result_of(error), escape="this is in another thread")
+            self.result = dataclasses.replace(result_of(self, error), escape="this is in another thread")
 
     def conclude(self, result: RunResult) -> RunResult:
         self.result, self.is_paused = result, True
@@ -197,7 +220,7 @@ class Run:
 
     def fail(self, error: Exception) -> NoReturn:
         """End the script for a fault that it would not have noticed itself."""
-        self.result = self.result or self._result_of(error)
+        self.result = self.result or result_of(self, error)
         raise Stop
 
     def own_work(self) -> contextlib.AbstractContextManager[None]:
@@ -234,8 +257,7 @@ class Run:
             self.device.active(),
             self.device.fusing(),
             eagerly(),
-            intercepting_loaders(self._new_iterator),
-            patched([*replacing.patches(self), *self.crashes.patches(), modes_across_inference()]),
+            patched([modes_across_inference()]),
             register_module_module_registration_hook(self.networks.forget_contents),
             register_module_parameter_registration_hook(self.networks.forget_contents),
             self.calls.intercepted(),
@@ -388,8 +410,7 @@ class Run:
         trace = self.watch.trace
         cost_before = trace.cost if trace else 0.0
         try:
-            with self.events.happening(Kind.FORWARD, call.module):
-                output = make()
+            output = make()
         except Exception as error:
             self.crashes.note(error)
             raise
@@ -465,7 +486,7 @@ class Run:
         with debug.suppress(Exception), self.unwatched():
             batch, position = (self.batch, self.iterator.served) if self.iterator else (None, 0)
             output, has_moved = steered(output, batch, progress, position)
-            self._was_steered |= has_moved
+            self.was_steered |= has_moved
         return output
 
     # Steps.
@@ -480,7 +501,7 @@ class Run:
             return
         if not history.epochs:
             history.epoch_batches, history.stated_epochs = iterator.source.batch_count, stated_epochs()
-            self._first_epoch = own_epoch()
+            self.first_epoch = own_epoch()
         elif history.epochs == 1:
             history.epoch_steps = history.steps
         iterator.is_counted, self._epoch_line, self._epoch_iterator = (
@@ -496,62 +517,19 @@ class Run:
         return iterator is None or iterator.has_ended
 
     def stepped(self) -> None:
-        if self.history.steps == 1:
+        if self.history.steps == 1 and not self.policy.is_lifted:
             limits = filter(None, (stated_limit(), self.policy.spec.max_steps))
             self.history.stated_steps, self.history.stated_limit = stated_steps(), min(limits, default=None)
         self._logged = None
         self.calls.end_step()
-        if self.updates.has_optimizer:  # otherwise this is inside backward, where no mode can be left
+        # Without an optimizer this is inside backward, where no mode can be left.
+        if self.updates.has_optimizer and not self.is_generated:
             self._end_watch()
         self._tell(lambda callback: callback.step_ends())
         if self.history.steps >= (self.policy.spec.max_steps or math.inf):
             self.result = self.result or RunResult(self.history.now(), is_at_max_steps=True)
             raise Stop
         self._consider_replay()
-
-    # The end.
-
-    def _moment_of(self, error: BaseException) -> Moment:
-        """Between two passes, only the script's own count tells which epoch it is in."""
-        now, epoch = self.history.now(), own_epoch([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
-        if epoch is not None and self._first_epoch is not None and epoch - self._first_epoch == self.history.epochs:
-            return dataclasses.replace(now, epoch=self.history.epochs)
-        return now
-
-    def _result_of(self, error: BaseException) -> RunResult:
-        if isinstance(error, EndlessPass):
-            failure = StepFailure("hang", "it never ends", "", frames_above())
-            return RunResult(self.history.now(), None, failure, "reading", endless=error, was_real=self.history.is_real)
-        trace, history = self.watch.end() if self.is_own_thread() else None, self.history
-        is_ours = isinstance(error, NotFinite)
-        doing = "step" if is_ours else doing_at(error)
-        failure = failure_of(error, _PHASES.get(doing, "forward"), self.names)
-        if is_ours:
-            failure = dataclasses.replace(failure, frames=frames_above())
-        elif (loss := refused_loss(error)) is not None:
-            self.updates.last_loss = loss.shape, loss.requires_grad
-        elif (cause := wrapped_error_of(error)) is not None:
-            failure = dataclasses.replace(failure, frames=failure.frames + Failure.caught(cause).frames)
-        since = 0.0 if doing == "reading" else self.progressed_at  # workers read ahead
-        if excuse := self.excuse(error, since) or _beyond_a_check(failure, self.device, self.machine):
-            raised = failure.what if HELD_BACK in failure.text else failure
-            return RunResult(history.now(), f"{excuse} ({failure.source or 'the script'} raised {raised})")
-        result = RunResult(self._moment_of(error), None, failure, doing, was_steered=self._was_steered)
-        result.was_watched = trace is not None and came_through_a_watch(error)
-        result.was_real = history.is_real
-        with patched([(self, "is_paused", True)] if self.is_own_thread() else []):
-            if is_ours:
-                with debug.suppress(Exception):
-                    result.divergence = divergence_of(history, self.batch)
-            if trace is not None and doing != "reading":
-                result.diagnosis = diagnose(failure, trace, trace.batch)
-                result.bound = trace.broken_limit and trace.provenance.bound(trace.broken_limit[0])
-            elif self.device.is_refusal(failure):
-                result.diagnosis = Diagnosis("device", failure.module, refusal=self.device.refusal_details(self.models))
-            is_proven = result.diagnosis is not None and result.diagnosis.cause != "other"
-            if not (is_proven and (doing == "step" or self.device.is_refusal(failure))):
-                result.doubt = doubt_about(error, doing, history, self._was_steered)
-        return result
 
 
 class _OwnWork(contextlib.AbstractContextManager[None]):
@@ -560,15 +538,7 @@ class _OwnWork(contextlib.AbstractContextManager[None]):
 
     def __exit__(self, kind: object, error: BaseException | None, stack: object) -> None:
         # A GPU reports the fault of an earlier kernel, or that it is full, to whoever uses it next.
-        if isinstance(error, Exception) and not isinstance(error, ConfigError) and "CUDA" not in str(error):
+        if isinstance(error, Exception) and not isinstance(error, ConfigError | NotFinite) and "CUDA" not in str(error):
             run, trace = self._run, "".join(traceback.format_exception(error))
             run.result = run.result or RunResult(run.history.now(), "preflight itself failed", own_failure=trace)
             raise Stop from None
-
-
-def _beyond_a_check(failure: StepFailure, device: Device, machine: Machine) -> str | None:
-    if failure.is_out_of_gpu_memory and device.is_short_of(machine):
-        return "it does not fit on this GPU, and `machine` names others"
-    if device.needs_real_gpu(failure):
-        return "it needs more of a GPU than the simulated one has, so check it with device=cpu"
-    return None

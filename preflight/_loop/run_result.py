@@ -19,6 +19,7 @@ from preflight._loop.history import Moment
 from preflight._step.bounds import Bound
 from preflight._step.diagnose import Diagnosis
 from preflight._step.failures import StepFailure
+from preflight._step.optimizers import step_optimizer
 from preflight._step.trace import Trace
 from preflight._tensors.torch_internals import LossModule
 
@@ -101,6 +102,8 @@ def _doing_in(frame: FrameType) -> Doing | None:
         return "backward"
     if module.partition(".")[0] in _SERIALISERS and name in (*_SAVING, *_LOADING):
         return "saving" if name in _SAVING else "loading"
+    if module in ("torch.amp.grad_scaler", step_optimizer.__module__) and name != "scale":
+        return "optimizer"
     owner = frame.f_locals.get("self") if name in ("step", "forward") else None
     if isinstance(owner, LRScheduler):
         return "scheduler"

@@ -25,7 +25,7 @@ from preflight._loop.replay_policy import LEAST_REAL_STEPS
 from preflight._step.cost import cost_of_update
 from preflight._step.events import Event, Kind, Observer
 from preflight._step.failures import NotFinite
-from preflight._step.observers import FiniteCheck
+from preflight._step.finite import require_finite
 from preflight._step.optimizers import parameters_of
 from preflight._system.patch import patched
 
@@ -75,6 +75,7 @@ class Updates(Observer):
         self.last_loss: tuple[torch.Size | None, bool] = None, False
         self.waited_s = 0.0  # for batches, since the last step
         self.has_optimizer = self._is_scaled = self._has_bad_loss = False
+        self.checks_values = True  # not while a step is timed
         self.open_steps = 0  # an optimizer may wrap another
         self.rates: weakref.WeakKeyDictionary[Any, Rates] = weakref.WeakKeyDictionary()
         self._began_at: float | None = None  # of the step that is being timed
@@ -105,6 +106,15 @@ class Updates(Observer):
                 self.schedules.append(Schedule(built, line, self._history.steps, count))
 
         return scheduler
+
+    def adopt(self, optimizer: Any) -> None:
+        """Take an optimizer for one of the job's, whether or not it was seen to be built."""
+        self.built.setdefault(optimizer, None)
+        if optimizer not in self.optimizers:
+            self.optimizers.append(optimizer)
+
+    def abandon_step(self) -> None:
+        self.open_steps, self._has_bad_loss = 0, False
 
     def discount_time(self) -> None:
         """Leave the step that is under way out of the timing."""
@@ -150,8 +160,8 @@ class Updates(Observer):
 
     def _take_loss(self, event: Event) -> None:
         loss, self._is_scaled = event.subject, event.is_scaled
-        self.last_loss = loss.shape, loss.requires_grad
-        if self._history.is_real and not event.is_scaled:
+        self.last_loss = getattr(loss, "shape", None), getattr(loss, "requires_grad", False)
+        if self._history.is_real and self.checks_values and not event.is_scaled and isinstance(loss, torch.Tensor):
             with self._host.unwatched():
                 value = float(loss.detach().sum().real)
             self._has_bad_loss |= not math.isfinite(value)
@@ -164,7 +174,7 @@ class Updates(Observer):
             rates = self.rates[optimizer] = Rates(event.line, _stated_rate(optimizer))
             history.rates.append(rates)
             if history.steps <= _HELD_STEPS:
-                self.optimizers.append(optimizer)
+                self.adopt(optimizer)
         values = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
         if values:
             rates.steps.append(history.steps)
@@ -176,7 +186,7 @@ class Updates(Observer):
         history.backwards += 1
         if history.is_real or history.backwards == 1:
             history.batch_cost = history.training_cost / history.backwards
-        if host.calls.is_step_real:
+        if host.calls.is_step_real or history.is_real:
             with host.unwatched():
                 having = {name: each for name, each in host.networks.parameters.items() if each.grad is not None}
             self.given.update(having)
@@ -218,7 +228,7 @@ class Updates(Observer):
         self._has_bad_loss = False
         history.steps += 1
         history.real_steps += is_real
-        host.networks.takes_more = history.steps <= _HELD_STEPS
+        host.networks.takes_more &= history.steps <= _HELD_STEPS
         host.stepped()
         self._began_at, self.waited_s = time.monotonic(), 0.0
 
@@ -237,14 +247,16 @@ class Updates(Observer):
             self._history.step_s, self._history.compute_s = seconds / count, max(0.0, seconds - waited_s) / count
 
     def _require_finite(self, values: list[Any], updated: list[torch.Tensor] | None = None) -> None:
-        check = FiniteCheck({}, self._host.device)
+        device = self._host.device
+        if not self.checks_values:
+            return
         with self._host.unwatched():
             try:
-                check.require("gradient" if updated is None else "weight", values)
+                require_finite("gradient" if updated is None else "weight", values, device)
             except NotFinite:
                 if self._has_bad_loss:
                     raise NotFinite("loss") from None
-                check.require("gradient", [each.grad for each in updated or ()])
+                require_finite("gradient", [each.grad for each in updated or ()], device)
                 raise
 
 

@@ -1,4 +1,4 @@
-"""Trace chosen steps of a script, from wherever each begins to wherever it ends."""
+"""Trace chosen steps of a run, from wherever each begins to wherever it ends."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ class Watch:
         self.made: set[torch.nn.Module] = set()
         self.leaves: list[torch.Tensor] = []
         self.doubts: dict[tuple[str, Place], LossDoubt] = {}
-        self.bounds: dict[Bound, None] = {}  # since they were last taken
+        self.bounds: dict[Bound, None] = {}
+        self.cost = 0.0
 
     def begin(self, batch: Any) -> None:
         if self.trace is None:
@@ -40,13 +41,14 @@ class Watch:
         self.made |= trace.made
         self.leaves = self.leaves or trace.leaves
         self.bounds |= trace.bounds
+        self.cost += trace.cost
         for doubt, place in trace.doubts:
             self.doubts.setdefault((doubt.problem, place), doubt)
         return trace
 
-    def take_bounds(self) -> dict[Bound, None]:
-        bounds, self.bounds = self.bounds, {}
-        return bounds
+    def start_anew(self) -> None:
+        """Forget the bounds, the doubts and the cost, which a trial wants of its own step alone."""
+        self.bounds, self.doubts, self.cost = {}, {}, 0.0
 
     def lifted(self) -> contextlib.AbstractContextManager[Any]:
         """Return the context for preflight's own arithmetic, which the trace must not take for the script's."""

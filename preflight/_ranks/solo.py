@@ -11,6 +11,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
+from preflight._ranks.group import world_size
 from preflight._system.patch import patched
 from preflight._tensors.torch_internals import BatchNorm, TorchDispatchMode, replace_tensors
 
@@ -59,3 +60,8 @@ def without_ddp(models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) ->
     ]
     with patched(forwards):
         yield
+
+
+def alone() -> contextlib.AbstractContextManager[Any]:
+    """Return the context for a call of the model that the other ranks do not make."""
+    return NoCollectives() if world_size() > 1 else contextlib.nullcontext()

@@ -38,6 +38,7 @@ class Rule:
         self.code = module.rpartition(".")[2].replace("_", "-")
         self.remedy = parse_page(self.code, sys.modules[module].__doc__).remedy
         self.needs = needs if isinstance(needs, tuple) else (needs,)
+        self.needs_a_script = False
         self.watchers: list[Callable[[Run], LoopCallback]] = []
         self.checks: _Functions = defaultdict(list)
         self.explainers: _Functions = defaultdict(list)
@@ -45,7 +46,7 @@ class Rule:
         self.refiners: _Functions = defaultdict(list)
 
     def watch(self, watcher: _Function) -> _Function:
-        """Register a class of which a script's run gets an instance, to take down what the checks will read."""
+        """Register a class of which a run gets an instance, to take down what the checks will read."""
         self.watchers.append(watcher)
         return watcher
 

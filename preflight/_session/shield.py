@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +18,19 @@ from preflight._data.batches import Batches, CollateResult
 from preflight._data.split import Split
 from preflight._device.device import Device
 from preflight._device.meta import has_meta_weights
+from preflight._engine.generated import start_loop
+from preflight._loop.callback import LoopCallback
+from preflight._loop.calls import Call
+from preflight._loop.trial import TrialSpec
 from preflight._ranks.group import world_size
 from preflight._rules.system import environment
 from preflight._search.edge_cases import typical_samples
 from preflight._session.forked import run_in_fork
 from preflight._session.traceless import objects_restored, ready_to_step
-from preflight._stages.model import start_runner
+from preflight._step.events import Event, Kind
 from preflight._step.job import Job
-from preflight._step.operations import IndexGuard
 from preflight._system.patch import patched
+from preflight._targets.watch import is_plain
 from preflight._tensors.fields import tensors
 
 # How far two runs of one step may differ, as a share of the result. Some CUDA kernels add in a varying order.
@@ -69,35 +73,15 @@ class Shield:
         """Run one step and undo it. Return the sizes of its outputs and its loss, or None if it fails."""
         if has_meta_weights(self.job.model):
             return None
-        sizes: list[float] = []
-
-        def note(value: Any) -> None:
-            with torch.no_grad(), self.device.suspended():
-                found = (
-                    each for _, each in tensors(value) if each.is_floating_point() and each.layout == torch.strided
-                )
-                sizes.extend(
-                    each.float().nan_to_num(0, 0, 0).abs().sum().item() for each in found if not each.is_nested
-                )
-
-        @contextlib.contextmanager
-        def watch(_: Any) -> Iterator[None]:
-            def after_forward(module: torch.nn.Module, _: Any, output: Any) -> None:
-                if module in self.job.models.values():
-                    note(output)
-
-            with torch.nn.modules.module.register_module_forward_hook(after_forward), guard():
-                yield
-            note(runner and runner.step.loss)
-
-        guard = IndexGuard if self.device.needs_guard else contextlib.nullcontext
+        sizes = _Sizes(self.device)
         # A generator that the step makes without a seed takes its entropy from here.
         no_entropy = patched([(random, "_urandom", bytes)])
         with objects_restored(self.job, self.others), ready_to_step(self.job, self.device), no_entropy:
-            runner = start_runner(self.job, self.device, EventSink(lambda _: None))
-            with contextlib.suppress(BatchUnavailable):  # the stages say why no step can be run
-                if runner and runner.run(split, formed.batch, 0, watch=watch) is None:
-                    return np.array(sizes)
+            if (loop := start_loop(self.job, self.device, EventSink(lambda _: None))) is None:
+                return None
+            with contextlib.suppress(BatchUnavailable), loop.telling(sizes):  # the stages say why no step can be run
+                if loop.try_batch(formed.batch, TrialSpec(split, 0)).result is None:
+                    return np.array(sizes.values)
         return None
 
     def _are_close(self, before: np.ndarray, after: np.ndarray) -> bool:
@@ -106,6 +90,26 @@ class Shield:
             has_halves = any(each.itemsize < torch.float32.itemsize for each in self.job.named_parameters().values())
             tolerance = _HALF_TOLERANCE if has_halves or self.job.settings.precision != "fp32" else _GPU_TOLERANCE
         return bool(np.allclose(before, after, rtol=tolerance, atol=tolerance * _NEAR_ZERO))
+
+
+class _Sizes(LoopCallback):
+    """Notes the sizes of a step's outputs and losses."""
+
+    kinds = frozenset({Kind.LOSS})
+
+    def __init__(self, device: Device) -> None:
+        self._device, self.values = device, list[float]()
+
+    def call_ends(self, call: Call, output: Any) -> None:
+        self._note(output)
+
+    def after(self, event: Event) -> None:
+        self._note(event.subject)
+
+    def _note(self, value: Any) -> None:
+        with torch.no_grad(), self._device.suspended():
+            plain = (each for _, each in tensors(value) if each.is_floating_point() and is_plain(each))
+            self.values += [each.float().nan_to_num(0, 0, 0).abs().sum().item() for each in plain]
 
 
 def can_fork(splits: list[Split]) -> bool:

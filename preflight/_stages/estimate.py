@@ -20,6 +20,7 @@ from preflight._device.memory_counter import CountingKernels, MemoryCounter
 from preflight._device.meta import has_meta_weights
 from preflight._device.sharding import blocks_of
 from preflight._device.simulated import SimulatedGpu
+from preflight._step.events import Recorder
 from preflight._step.job import Job
 from preflight._step.memory_parts import MemoryParts
 from preflight._step.parts import all_networks, held_by_steps
@@ -93,7 +94,10 @@ class Estimator:
                     batch = job.as_wrapped(setup.split, batch)
                 if fake:
                     batch = stack.enter_context(faked(every, job.optimizers.values()))(batch)
-                step, counter = TrainingStep(job, self._device, setup.precision, has_values=False), MemoryCounter()
+                step, counter = (
+                    TrainingStep(job, self._device, setup.precision, Recorder(), has_values=False),
+                    MemoryCounter(),
+                )
                 stack.enter_context(step.guarded())
                 stack.enter_context(CountingKernels(counter, guesses=self._is_meta))
                 counter.hold([*own.parameters(), *own.buffers()], Part.PARAMETERS)

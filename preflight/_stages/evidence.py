@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeVar
@@ -16,6 +17,7 @@ from preflight._data.records import ReadFault
 from preflight._data.split import Split
 from preflight._device.device import Device
 from preflight._loop.accounts import Account
+from preflight._loop.callback import LoopCallback
 from preflight._loop.divergence import Divergence
 from preflight._loop.endless import EndlessPass
 from preflight._loop.history import Moment
@@ -36,8 +38,7 @@ from preflight._step.failures import StepFailure
 from preflight._step.job import Job
 from preflight._step.losses import LossDoubt
 from preflight._step.movement import Moves, Stillness
-from preflight._step.runner import StepRunner
-from preflight._step.trace import Place, Trace
+from preflight._step.trace import Place
 from preflight._system.containment.contain import Containment
 from preflight._targets.attention import AttentionProbe
 from preflight._targets.classes import ClassCounts, Labels
@@ -291,33 +292,16 @@ class LossDoubted(OfSteps):
 class Updated(Evidence):
     """The first steps have run, and the optimizer has its state."""
 
-    runner: StepRunner
+    job: Job
+    device: Device
     can_undo: bool  # the stage holds a copy of the weights and of that state
     sink: EventSink
-
-
-@dataclass
-class ShortBatchesTried(OfSteps):
-    sizes: list[int]
-    trial_batch_size: int
 
 
 @dataclass
 class TargetsOutside(OfSteps):
     bound: Bound  # of a loss that takes other values without an error
     samples: set[int]
-
-
-@dataclass
-class Opened(OfSteps):
-    """A training batch is known to pass, so the model can be probed with it."""
-
-    runner: StepRunner
-    passing_batch: list[int]
-    passing_seed: int
-    sample_cost: float  # of a step, for each of its samples
-
-    SPLITS = _TRAIN
 
 
 @dataclass
@@ -334,45 +318,50 @@ class GraphsRetained(OfSteps):
 
 
 @dataclass
-class Swept(OfSteps):
-    """The samples have gone through the step: all of them if `is_whole`."""
+class Looped(OfSteps):
+    """The loop has taken this split's batches, and its suspect samples have been tried there."""
 
-    runner: StepRunner
-    is_whole: bool
+    job: Job
+    run: Run
+    has_loss: bool = True
+    short_sizes: list[int] | None = None  # of the batches. None for a script, whose own run has met them
+    trial_batch_size: int = 0
 
 
 @dataclass
-class Differentiated(Swept):
-    """Backward has run on the training samples that were swept."""
+class Trained(OfSteps):
+    """The loop has called backward or made an update, and is over."""
 
-    trace: Trace
+    job: Job
+    run: Run
+    callbacks: list[LoopCallback]  # that have followed its first steps
+    own_optimizers: list[Any]  # that the user's code, or a framework, has stepped
+    is_whole: bool  # every sample has had a real step
 
     SPLITS = _TRAIN
     EXCUSED_BY = ("backward", "step")
 
-
-# A script
-
-
-@dataclass
-class Looped(OfSteps):
-    """The script's own loop has taken this split's batches, and its suspect samples have been tried there."""
-
-    run: Run
+    def callback(self, kind: type[_Callback]) -> _Callback:
+        return next(each for each in self.callbacks if isinstance(each, kind))
 
 
 @dataclass
 class Called(OfSteps):
-    """A script's loop takes batches of our own making, so its networks can be probed with what it gives them."""
+    """The loop takes batches of our own making, so its networks can be probed with what it gives them."""
 
+    job: Job
     run: Run
     passing_batch: list[int]
+    sample_cost: float  # of a step, for each of its samples
     # Takes samples, and gives each outermost module with `[args, kwargs]`, or None if their batch fails.
     calls_on: Callable[[list[int]], list[tuple[torch.nn.Module, Any]] | None]
-    sample_cost: float
+    ready: Callable[[str], contextlib.AbstractContextManager[Any]]  # for a call in the mode of a split
 
     SPLITS = _TRAIN
     EXCUSED_BY = ("trials", "step")
+
+
+# A script
 
 
 @dataclass

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -25,10 +24,7 @@ from preflight._stages import evidence
 from preflight._stages.class_counts import counts_of
 from preflight._stages.collated import CollatedPass
 from preflight._step.bounds import Bound
-from preflight._step.cost import COSTLY_STEP, TOO_COSTLY, can_probe
-from preflight._step.operations import IndexGuard
-from preflight._step.runner import StepRunner
-from preflight._step.trace import Trace
+from preflight._step.cost import TOO_COSTLY, can_probe
 from preflight._targets.added_tokens import frozen_new_rows
 from preflight._targets.arrays import Arrays, arrays_of
 from preflight._targets.attention import AttentionProbe, probe_attention
@@ -40,7 +36,7 @@ from preflight._targets.rows import Rows
 from preflight._targets.tally import Tally, tally_batches
 from preflight._targets.token_targets import TokenTargets, learn
 from preflight._targets.vocabulary import Vocabulary, find_vocabulary
-from preflight._targets.watch import Around, Seen, Watch
+from preflight._targets.watch import Around, Seen
 
 MOST_WATCHED = 4  # steps, in search of one with both targets and padding
 _PROBE_ROWS = 4  # a probe is half a dozen calls on two rows, which cost about as much as a step on so many
@@ -180,49 +176,12 @@ class Supervision:
         return counted
 
 
-def check_supervision(
-    runner: StepRunner, data: dict[str, Batches], passing: list[int], trace: Trace, depth: Deadline
-) -> list[evidence.Evidence]:
-    """Watch some steps, on batches as wide as the one that passed under `trace`, and return the evidence."""
-    if not passing or not runner.step.trains_on("train") or not runner.step.has_loss:
-        return []
-    supervision, batches = Supervision(runner.device), data["train"]
-    split, watch = batches.split, Watch(runner.device.suspended)
-    roots = {"steps": runner.job.steps, "loss": runner.job.loss, **_roots_of(split)}
-    # The passing batch has samples of the usual length, and so perhaps no padding.
-    ordinary = (batch[: len(passing)] for batch in batches.epoch(split.settings.seed, budget.current().end))
-    tried = [*itertools.islice(ordinary, 0 if split.is_stream else MOST_WATCHED - 1), passing]
-    for seed, indices in enumerate(indices for indices in tried if len(indices) == len(passing)):
-        if supervision.has_learnt_all or (supervision.has_watched and trace.cost > COSTLY_STEP):
-            break
-        with contextlib.suppress(BatchUnavailable):
-            batch = batches.form(indices, seed).batch
-            arrays = arrays_of(batch, copy=True)
-            runner.reset()
-            failure = runner.run("train", batch, seed, watch=lambda _: _watching(watch, runner))
-            seen = watch.take()
-            if not failure:  # the sweep meets that batch again
-                supervision.learn(seen, [arrays], len(indices), roots, list(trace.bounds))
-    counted = supervision.count(split, data, runner.names, depth)
-    supervision.probe(runner.step.guarded, trace.cost)
-    runner.reset()
-    return [supervision.taught(split), *counted] if supervision.has_watched else counted
-
-
 def check_tokens_by_name(batches: Batches, deadline: Deadline) -> None:
     """Do what can be done for tokens that no step can be run on."""
     split = batches.split
     if any(not column.kind.is_float and column.kind.ndim for _, column in split.records.all_columns()):
         for found in Supervision(Device()).count(split, {"train": batches}, {}, deadline):
             split.sink.observe(found)
-
-
-def _watching(watch: Watch, runner: StepRunner) -> contextlib.ExitStack:
-    stack = contextlib.ExitStack()
-    stack.enter_context(watch.watching())
-    if runner.device.needs_guard:
-        stack.enter_context(IndexGuard())
-    return stack
 
 
 def _roots_of(split: Split) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def sweep(checks: Trials, deadline: Deadline) -> bool:
                 return batches.arguments(bisector.filled(indices, size), seed)
         return None
 
-    checks.reset()
+    checks.loop.reset()
     started = time.monotonic()
     with contextlib.suppress(budget.OutOfTime):  # the deadline has then passed, so the sweep is not whole
         for (indices, kept, seed), result in split.readers.run(form, supply):
@@ -107,7 +107,7 @@ def _is_past_the_saved(split: Split, count: int) -> bool:
 
 def _is_worth_going_on(checks: Trials, deadline: Deadline, swept: int, busy_s: float) -> bool:
     split, faults = checks.split, checks.bisector.faults
-    if checks.out_of_memory or checks.is_obstructed or sum(fault.scope != "samples" for fault in faults) > 4:
+    if checks.out_of_memory or checks.loop.obstacle or sum(fault.scope != "samples" for fault in faults) > 4:
         return False
     if not split.sink.standing.has_failed(split.name) or split.settings.full or busy_s < 0.5:
         return True

@@ -1,11 +1,10 @@
-"""Try a split's suspect samples on a step, whoever runs it, and blame those that fail among good ones."""
+"""Try a split's suspect samples in a training loop, and blame those that fail among good ones."""
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,8 @@ import torch
 from preflight._core import budget
 from preflight._core.deadline import Deadline
 from preflight._core.errors import BatchUnavailable
+from preflight._loop.run import Run
+from preflight._loop.trial import Loop, TrialRecord, TrialSpec
 from preflight._search.bisector import Bisector, Fault
 from preflight._search.edge_cases import edge_cases, typical_samples
 from preflight._search.traits import Trait
@@ -22,6 +23,7 @@ from preflight._stages.data import DataChecks
 from preflight._step.bounds import Bound
 from preflight._step.diagnose import Diagnosis
 from preflight._step.failures import StepFailure
+from preflight._step.job import Job
 from preflight._tensors.fields import map_leaves, tensors
 
 NARROW = 4  # samples of the least batch that is tried in place of a slow one
@@ -29,39 +31,83 @@ _TRIAL_COST = 2.0  # a step that would cost more is tried on a narrower batch
 _REDRAWS = 8  # of a batch that holds NaN, to see whether chance put it there
 
 
-class Trials(abc.ABC):
-    def __init__(self, data: DataChecks, deadline: Deadline, reset: Callable[[], None], advice: str = "") -> None:
-        """`reset` undoes what earlier steps have left. `advice` is a framework's, for a step that always fails."""
-        self.data, self.split, self.reset, self._advice = data, data.split, reset, advice
-        self.bisector = Bisector(data.batches, self._trial, deadline, self._report, reset)
+class Trials:
+    def __init__(self, data: DataChecks, job: Job, run: Run, loop: Loop, deadline: Deadline) -> None:
+        self.data, self.split, self.job, self.run, self.loop = data, data.split, job, run, loop
+        self.bisector = Bisector(data.batches, self._trial, deadline, self._report, loop.reset)
         self.tried: set[int] = set()
         self.out_of_memory = False
+        self.watched = TrialRecord()  # of the passing batch
         self._diagnoses: dict[Fault, Diagnosis] = {}
 
-    @property
-    @abc.abstractmethod
-    def is_obstructed(self) -> bool:
-        """Whether no further step can be run, through no fault of the job."""
+    def find_passing_batch(self) -> None:
+        bisector, size = self.bisector, self.split.plan.batch_size
+        if not bisector.find_passing_batch() and bisector.trial_batch_size < size and not bisector.faults:
+            bisector.trial_batch_size = size
+            bisector.find_passing_batch()
 
-    @abc.abstractmethod
+    def watch_passing_batch(self) -> None:
+        """Learn what a step costs, and the bounds that it puts on the batch's fields."""
+        with contextlib.suppress(BatchUnavailable):
+            self.watched = self._try(
+                self._batch(self.bisector.passing_batch), self.bisector.passing_seed, is_watched=True
+            )
+        self.loop.reset()
+
+    def called(self) -> evidence.Called:
+        bisector = self.bisector
+        passing = bisector.passing_batch, bisector.sample_cost
+        return evidence.Called(self.split, self.job, self.run, *passing, self._calls_on, self.loop.ready)
+
     def step_on(self, indices: list[int], batch: Any, seed: int) -> StepFailure | None:
         """Like `step`, but in the state that the last one left, as in an epoch."""
+        return self.step(indices, batch, seed)
 
-    @abc.abstractmethod
-    def _run(self, batch: Any, seed: int, samples: Any = ()) -> StepFailure | None:
-        """Run one step. Raises BatchUnavailable if none can be run."""
+    def _try(self, batch: Any, seed: int, **options: Any) -> TrialRecord:
+        return self.loop.try_batch(batch, TrialSpec(self.split.name, seed, **options))
 
-    @abc.abstractmethod
+    def _batch(self, indices: list[int]) -> Any:
+        return self.data.batches.form(indices, self.bisector.passing_seed).batch
+
     def _trial(self, indices: list[int], seed: int) -> StepFailure | None:
-        """Form a batch, and `step` on it."""
+        self.split.sink.progress(f"{self.split.name} samples tried on the model", len(self.tried), None)
+        failure = self.step(indices, self.data.batches.form(indices, seed).batch, seed)
+        self.tried.update(indices)
+        return failure
 
-    @abc.abstractmethod
-    def _diagnose(self, fault: Fault) -> Diagnosis:
-        """Run a failure again, watched."""
+    def _calls_on(self, indices: list[int]) -> list[tuple[torch.nn.Module, Any]] | None:
+        self.loop.reset()
+        trial = self._try(self._batch(indices), 0, captures_calls=True)
+        modules = {name: module for module, name in self.run.names.items()}
+        return None if trial.result else [(modules[name], each) for name, each in trial.calls if name in modules]
 
-    @abc.abstractmethod
-    def _bounds(self) -> Iterable[Bound]:
-        """Return those that a step puts on the batch's fields."""
+    def _diagnose(self, fault: Fault, sequence: Sequence[list[int]] = (), updates: bool = False) -> Diagnosis:
+        """Run a failure again, watched. The plain run came first because watching can change what happens.
+
+        It is that of the last batch of `sequence`, which by default is the fault's alone.
+        """
+        failure, (*before, last) = fault.failure, sequence or [fault.batch]
+        assert isinstance(failure, StepFailure)
+        is_nonfinite = failure.how == "nonfinite"
+        found = Diagnosis("nonfinite" if is_nonfinite else "other", failure.module)
+        if failure.how != "error" and (updates or not is_nonfinite):
+            return found
+        with contextlib.suppress(BatchUnavailable):
+            self.loop.reset()
+            for indices in before:
+                self._try(self.data.batches.form(indices, fault.seed).batch, fault.seed, updates=updates)
+            formed = self.data.batches.form(last, fault.seed)
+            again = self._try(
+                formed.batch, fault.seed, updates=updates, is_watched=True, seeks_nonfinite=is_nonfinite
+            ).result
+            if again and again.failure and again.diagnosis:
+                if (again.failure.how, again.failure.phase) == (failure.how, failure.phase) or again.diagnosis.role:
+                    found = again.diagnosis
+                    found.module, found.source = found.module or failure.module, found.source or failure.source
+                    if fault.scope == "always" and len(typical_samples(self.data.batches)):
+                        self._name_samples(fault, found, again.bound, formed.batch)
+            self.loop.reset()
+        return found
 
     def narrow_trials(self, sample_cost: float) -> None:
         """Narrow the batches where a whole one is costly to step or slow to read. Narrow ones find the same samples."""
@@ -78,7 +124,7 @@ class Trials(abc.ABC):
 
     def step(self, indices: list[int], batch: Any, seed: int) -> StepFailure | None:
         nonfinite = nonfinite_fields(batch)  # before the step, which may write to the batch
-        failure = self._run(batch, seed, indices)
+        failure = self._try(batch, seed, samples=indices).failure
         if failure and failure.is_out_of_gpu_memory:
             self.out_of_memory = True  # the memory stage reports it, with the size that fits
             raise BatchUnavailable
@@ -93,7 +139,7 @@ class Trials(abc.ABC):
             return False
         redrawn = (self.data.batches.redraw(fault.batch, self.bisector.new_seed()).batch for _ in range(_REDRAWS))
         field = next((name for again in redrawn for name in unseen if name not in nonfinite_fields(again)), None)
-        if field is None or self._run(_without_nan(batch), fault.seed):
+        if field is None or self._try(_without_nan(batch), fault.seed).failure:
             return False
         fault.trait, fault.by_chance = Trait(field, "nonfinite", "holds NaN or infinity", np.empty(0, np.int64)), True
         self._diagnoses[fault] = Diagnosis("nonfinite" if fault.failure.how == "nonfinite" else "other")
@@ -113,7 +159,7 @@ class Trials(abc.ABC):
 
     def _check_bounds(self, deadline: Deadline) -> None:
         has_failed = self.split.sink.standing.has_failed(self.split.name)
-        bounds = [bound for bound in self._bounds() if not (bound.silent and has_failed)]
+        bounds = [bound for bound in self.watched.bounds if not (bound.silent and has_failed)]
         for bound, samples in self.data.screen(bounds, deadline).items():
             if bound.silent:
                 self.split.sink.observe(evidence.TargetsOutside(self.split, bound, samples))
@@ -132,7 +178,7 @@ class Trials(abc.ABC):
         self.split.sink.observe(self._evidence(fault, failure, found))
 
     def _evidence(self, fault: Fault, failure: StepFailure, found: Diagnosis) -> evidence.StepFailed:
-        return evidence.StepFailed(self.split, fault, failure, found, self._advice, key=("step", id(fault)))
+        return evidence.StepFailed(self.split, fault, failure, found, self.job.advice, key=("step", id(fault)))
 
     def _is_artefact_of_width(self, fault: Fault) -> bool:
         size = self.split.plan.batch_size
@@ -153,7 +199,7 @@ class Trials(abc.ABC):
             samples = self.data.screen([bound], budget.TRYING_SUSPECTS.of(self.bisector.deadline)).get(bound)
             if samples and self._others_pass(samples, fault.seed):
                 fault.samples, fault.trait = samples, _outside(bound, samples)
-        elif found.nonfinite_fields and not self._run(_without_nan(batch), fault.seed):
+        elif found.nonfinite_fields and not self._try(_without_nan(batch), fault.seed).failure:
             flagged = [
                 (n, c) for n, c in self.split.records.all_columns() if c.nonfinite is not None and c.nonfinite.any()
             ]

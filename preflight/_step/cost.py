@@ -12,7 +12,7 @@ import torch
 
 from preflight._core import budget
 from preflight._tensors.fields import tensors_in
-from preflight._tensors.torch_internals import TorchDispatchMode, operation_name
+from preflight._tensors.torch_internals import operation_name
 
 _OPERATION = 1e-5  # to dispatch one, with the Python around it
 _ELEMENT = 3e-10  # to read or write one
@@ -67,14 +67,3 @@ def _multiply_adds(name: str, inputs: list[torch.Tensor], output: torch.Tensor) 
     if name == "mkldnn_rnn_layer":
         return inputs[0].shape[:-1].numel() * (inputs[1].numel() + inputs[2].numel())
     return 0
-
-
-class CostCounter(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.cost = 0.0
-
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operation(*args, **(kwargs or {}))
-        self.cost += cost_of(operation, args, result)
-        return result

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,6 @@ import torch
 from preflight._core import debug
 from preflight._core.words import shortened
 from preflight._device.device import RefusalDetails
-from preflight._step.advice import Advice
 from preflight._step.failures import Cause, StepFailure
 from preflight._step.operations import IndexGuard, Limit, Role
 from preflight._step.trace import Invocation, Trace, describe, shapes
@@ -44,6 +43,12 @@ class WrongSize:
     size: int  # that it gets
     has_channels_last: bool
     lacks_channels: bool
+
+
+@dataclass(frozen=True)
+class Advice:
+    problem: str
+    fix: str  # a sentence, and then the function's lines
 
 
 @dataclass
@@ -89,19 +94,19 @@ def diagnose(failure: StepFailure, trace: Trace, batch: Any) -> Diagnosis:
     result = Diagnosis(module=failure.module, source=failure.source, trail=list(trace.trail))
     innermost = trace.open_modules[-1] if trace.open_modules else None
     if innermost:
-        name = trace.runner.names.get(innermost.function) or ("model" if failure.phase == "forward" else "loss")
+        name = trace.run.names.get(innermost.function) or ("model" if failure.phase == "forward" else "loss")
         result.layer = type(innermost.function).__name__
         result.trail.append(f"{name} ({result.layer}): {shapes(innermost.args)} -> fails")
     if failure.how == "nonfinite":
         _explain_nonfinite(result, trace, batch)
     elif failure.is_out_of_gpu_memory:
         result.cause = "memory"
-    elif trace.runner.device.is_refusal(failure):
-        result.cause, result.refusal = "device", trace.runner.device.refusal_details(trace.runner.models)
+    elif trace.run.device.is_refusal(failure):
+        result.cause, result.refusal = "device", trace.run.device.refusal_details(trace.run.models)
     elif failure.phase in ("backward", "optimizer"):
-        shape, connected = trace.runner.last_loss
+        shape, connected = trace.run.last_loss
         result.loss_elements, result.is_loss_detached = shape.numel() if shape else 1, not connected
-        parameters = trace.runner.parameters.values()
+        parameters = trace.run.parameters.values()
         result.frozen_values = (
             0 if any(each.requires_grad for each in parameters) else sum(map(torch.numel, parameters))
         )
@@ -138,7 +143,7 @@ def _fatal_call(trace: Trace, failure: StepFailure) -> Invocation | None:
 def _explain_nonfinite(result: Diagnosis, trace: Trace, batch: Any) -> None:
     result.cause, result.layer = "nonfinite", ""
     result.nonfinite_fields = [name for name, t in tensors(batch) if t.is_floating_point() and not t.isfinite().all()]
-    weights = trace.runner.parameters.items()
+    weights = trace.run.parameters.items()
     name = next((name for name, p in weights if not torch.nn.parameter.is_lazy(p) and p.isnan().any()), None)
     if name and not trace.first_nan and not result.nonfinite_fields:  # or else the step's own update has spoilt it
         result.module, result.nan_parameter = name.rpartition(".")[0] or None, name
@@ -158,15 +163,15 @@ def _explain_limit(result: Diagnosis, limit: Limit, trace: Trace) -> None:
 def _origin_of(value: float, fields: list[str], trace: Trace) -> str | None:
     """Picks the field that a bad index came from. A detector's labels are also made from its images and boxes."""
     whole = {name: tensor for name, tensor in tensors(trace.batch) if name in fields and not tensor.is_floating_point()}
-    with trace.runner.device.suspended():
+    with trace.run.device.suspended():
         holding = [name for name, tensor in whole.items() if not tensor.is_sparse and (tensor.long() == value).any()]
     holding.sort(key=lambda name: whole[name].numel())  # an image of bytes holds nearly every value
     return next(iter(holding or whole or fields), None)
 
 
 def _explain_call(result: Diagnosis, call: Invocation, trace: Trace, failure: StepFailure) -> None:
-    owners = {storage_of(parameter): name for name, parameter in trace.runner.parameters.items()}
-    for module, path in trace.runner.names.items():
+    owners = {storage_of(parameter): name for name, parameter in trace.run.parameters.items()}
+    for module, path in trace.run.names.items():
         owners |= {storage_of(each): name for name, each in module.named_buffers(path, False) if "running" in name}
     given = list(tensors_in((call.args, call.kwargs)))
     weights = [tensor for tensor in given if storage_of(tensor) in owners]
@@ -182,7 +187,7 @@ def _explain_call(result: Diagnosis, call: Invocation, trace: Trace, failure: St
         kinds = [type(value).__name__ for value in call.args if isinstance(value, list | tuple | dict | str)]
         result.not_tensors = kinds if _is_torchs(layer) or failure.phase == "loss" else []
         for name, part in (children(trace.batch) or {}).items() if result.not_tensors else ():
-            if isinstance(part, list | tuple) and part and any(part is value for value in call.args):
+            if isinstance(part, list | tuple) and part and any(_is_moved_copy(value, part) for value in call.args):
                 result.field, result.item_class = str(name), type(part[0]).__name__
         return
     result.got = " and ".join(map(describe, (data if weights else given)[:_MOST_DESCRIBED]))
@@ -206,6 +211,11 @@ def _explain_call(result: Diagnosis, call: Invocation, trace: Trace, failure: St
     result.is_direct = trace.provenance.is_direct(culprit)
 
 
+def _is_moved_copy(value: Any, items: Sequence[Any]) -> bool:
+    """Moving a batch to its device makes each of its lists anew."""
+    return type(value) is type(items) and list(map(type, value)) == list(map(type, items))
+
+
 def _has_float_classes(call: Invocation, data: list[torch.Tensor]) -> bool:
     """Return whether a loss takes its float target once that is int64, and has lost its dimensions of size one."""
     if len(data) < 2 or not (target := data[1]).is_floating_point():
@@ -226,7 +236,7 @@ def _explain_script(result: Diagnosis, call: Invocation, trace: Trace) -> None:
     culprit, dtype = remedy
     with _Storages() as seen:
         _works(call, lambda tensor: _recast(tensor, dtype) if tensor is culprit else tensor)
-    owners = {storage_of(p): name.rpartition(".")[0] for name, p in trace.runner.parameters.items()}
+    owners = {storage_of(p): name.rpartition(".")[0] for name, p in trace.run.parameters.items()}
     if layer := next((owners[s] for s in seen.storages if s in owners and s not in trace.used), None):
         module = _layer_named(layer, trace)
         result.module, result.layer = layer, getattr(module, "original_name", "")
@@ -240,7 +250,7 @@ def _is_image_of_bytes(tensor: torch.Tensor) -> bool:
 
 
 def _layer_named(name: str | None, trace: Trace) -> torch.nn.Module | None:
-    return next((module for module, known in trace.runner.names.items() if known == (name or "")), None)
+    return next((module for module, known in trace.run.names.items() if known == (name or "")), None)
 
 
 class _Storages(TorchDispatchMode):

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -24,7 +23,6 @@ class Kind(enum.Enum):
     """The kinds of event, each with what its subject is."""
 
     BATCH = enum.auto()  # the loader that a batch is taken from
-    FORWARD = enum.auto()  # a model of the job, or a part of one that is called on its own
     LOSS = enum.auto()  # the value that a step returns as its loss, or calls backward on
     BACKWARD = enum.auto()  # the list of tensors that it starts from
     ZERO_GRAD = enum.auto()  # an optimizer or a module
@@ -42,7 +40,6 @@ class Kind(enum.Enum):
 class Event:
     kind: Kind
     subject: Any
-    name: str | None  # the subject's, in the Job. A loss has none
     line: str | None  # the user's line that led to it. None for a call that preflight or a framework makes
     is_scaled: bool = False  # of a loss or a backward: by a GradScaler, so that an overflow is no fault
     keeps_graph: bool = False  # of a backward
@@ -64,16 +61,12 @@ class Observer:
 class Recorder:
     """Turns calls into events for its observers. Whoever runs the steps says when a batch is taken."""
 
-    def __init__(
-        self, name_of: Callable[[Any], str | None], schedulers: Iterable[Any] = (), announced: Iterable[Kind] = ()
-    ) -> None:
-        """`schedulers` is needed only for those that are no LRScheduler. The caller gives the `announced` events."""
-        self._announced = set(announced)
+    def __init__(self, schedulers: Iterable[Any] = ()) -> None:
+        """`schedulers` is needed only for those that are no LRScheduler."""
         self.is_on: Callable[[], bool] = lambda: True  # whether a call is of the job, and so an event
         # Encloses the observers. By default what they raise takes the call's place.
         self.around_observers: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         self.is_scaled = False  # a GradScaler has scaled something since the batch was taken
-        self._name_of = name_of
         self._scheduler_classes = {type(scheduler) for scheduler in schedulers}
         self._observers: list[Observer] = []
         self._tapped: set[Kind] = set()
@@ -91,7 +84,7 @@ class Recorder:
         earlier = self._observers, self._tapped
         try:
             with contextlib.ExitStack() as stack:
-                for kind in kinds - self._tapped - self._announced:
+                for kind in kinds - self._tapped:
                     self._tap(kind, stack)
                 self._observers, self._tapped = [*self._observers, *observers], self._tapped | kinds
                 yield
@@ -125,10 +118,7 @@ class Recorder:
     def _begin(self, kind: Kind, subject: Any, **details: Any) -> Event | None:
         if kind not in self._tapped or not self.is_on() or self._is_part_of_another(kind, subject):
             return None
-        name = None if kind in (Kind.LOSS, Kind.BACKWARD) else self._name_of(subject)
-        if kind is Kind.FORWARD and name is None:
-            return None
-        event = Event(kind, subject, name, users_line(sys._getframe(1)), **details)
+        event = Event(kind, subject, users_line(sys._getframe(1)), **details)
         with self.around_observers():
             for observer in self._observers:
                 if kind in observer.kinds:
@@ -150,11 +140,9 @@ class Recorder:
         self._open, self._hooked_calls = [], []
 
     def _is_part_of_another(self, kind: Kind, subject: Any) -> bool:
-        """Return whether a call belongs to an event that is under way, as a layer's does to its model's."""
+        """Return whether a call belongs to an event that is under way, as a layer's `train` does to its model's."""
         if kind is Kind.OPTIMIZER_STEP:  # one that wraps another changes its own state, too
             return any(event.kind is kind and event.subject is subject for event in self._open)
-        if kind is Kind.FORWARD:  # a checkpointed block runs again in backward
-            return any(event.kind in (Kind.FORWARD, Kind.BACKWARD) for event in self._open)
         return any(event.kind is kind for event in self._open)
 
     def _tap(self, kind: Kind, stack: contextlib.ExitStack) -> None:
@@ -170,10 +158,7 @@ class Recorder:
                 if called is subject:
                     return
 
-        if kind is Kind.FORWARD:
-            stack.enter_context(register_module_forward_pre_hook(begin))
-            stack.enter_context(register_module_forward_hook(end))
-        elif kind is Kind.OPTIMIZER_STEP:
+        if kind is Kind.OPTIMIZER_STEP:
             stack.enter_context(register_optimizer_step_pre_hook(begin))
             stack.enter_context(register_optimizer_step_post_hook(end))
         elif kind is Kind.BACKWARD:

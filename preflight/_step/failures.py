@@ -76,9 +76,9 @@ def refused_loss(error: BaseException) -> torch.Tensor | None:
     return next((frame.f_locals.get("self") for frame in frames), None)
 
 
-def lacks_its_loop(error: BaseException, failure: Failure, framework: Framework) -> bool:
+def lacks_its_loop(error: BaseException, framework: Framework) -> bool:
     """Return whether the framework's own code failed for want of something that its running loop sets."""
-    is_unset = isinstance(error, AttributeError | AssertionError) or "NoneType" in failure.text
+    is_unset = isinstance(error, AttributeError | AssertionError) or "NoneType" in Failure.caught(error).text
     innermost = _frames_of(error)[-1:]
     return is_unset and any(str(frame.f_globals.get("__name__")).startswith(framework.modules) for frame in innermost)
 

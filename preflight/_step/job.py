@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -15,7 +14,6 @@ from preflight._core.failure import Failure
 from preflight._core.settings import Settings
 from preflight._device.device import Device
 from preflight._ranks.group import Group
-from preflight._tensors.fields import storage_of, tensors
 
 Step = Callable[[Any, Any], Any]
 Ddp = Literal["strict", "tolerant"]  # of unused parameters
@@ -124,24 +122,6 @@ class Job:
             for name, parameter in owner.named_parameters(prefix):
                 first_names.setdefault(parameter, name)
         return {name: parameter for parameter, name in first_names.items()}
-
-    def name_of(self, subject: Any) -> str | None:
-        """Name a part of the job. A collection of weights, such as a state dict, has the name of their model."""
-        for parts in (self.models, self.optimizers, self.schedulers, self.loaders):
-            for name, part in parts.items():
-                if part is subject:
-                    return name
-        if isinstance(subject, torch.nn.Module):
-            return self._layer_names.get(subject)
-        if not isinstance(subject, dict | list | tuple):
-            return None
-        held = {storage_of(tensor) for _, tensor in tensors(subject) if tensor.is_leaf} - {None}
-        owners = (name for name, model in self.models.items() if held.intersection(map(storage_of, model.parameters())))
-        return next(owners, None) if held else None
-
-    @functools.cached_property
-    def _layer_names(self) -> dict[torch.nn.Module, str]:
-        return self.module_names()
 
     def _prefixed_models(self) -> list[tuple[str, torch.nn.Module]]:
         return [("" if name == "model" else name, model) for name, model in self.models.items()]

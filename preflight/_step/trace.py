@@ -57,7 +57,7 @@ class Invocation:
 
 
 class Stepped(Protocol):
-    """What a traced step runs on: a StepRunner's job, or a script's networks."""
+    """The run that a traced step belongs to."""
 
     @property
     def device(self) -> Device: ...
@@ -77,9 +77,9 @@ class Stepped(Protocol):
 
 @dataclass
 class Trace:
-    """Takes down one step. Pass `watching` to `StepRunner.run`, and read the fields afterwards."""
+    """Takes down one step. Enclose it in `watching`, and read the fields afterwards."""
 
-    runner: Stepped
+    run: Stepped
     seek_nonfinite: bool = False
     batch: Any = None  # as the step got it
     provenance: Provenance = field(default_factory=lambda: Provenance(None))
@@ -103,7 +103,7 @@ class Trace:
 
     @contextlib.contextmanager
     def watching(self, batch: Any) -> Iterator[None]:
-        with self.runner.device.suspended():
+        with self.run.device.suspended():
             self.batch, self.provenance = batch, Provenance(batch)
         with (
             register_module_forward_pre_hook(self._enter_module),
@@ -126,7 +126,7 @@ class Trace:
                 node.register_prehook(lambda _, place=place: setattr(self, "in_backward", place))
 
     def place(self, operation: str) -> Place:
-        names = (self.runner.names.get(call.function) for call in reversed(self.open_modules))
+        names = (self.run.names.get(call.function) for call in reversed(self.open_modules))
         return Place(next(filter(None, names), None), users_line(sys._getframe()), operation)
 
     def check(self, limit: Limit, operation: str, silent: str | None = None) -> None:
@@ -146,10 +146,8 @@ class Trace:
     def _leave_module(self, module: torch.nn.Module, args: tuple[Any, ...], output: Any) -> None:
         while self.open_modules and self.open_modules.pop().function is not module:
             pass  # the user's code caught a failure of the ones above
-        if self.runner.names.get(module) and next(module.children(), None) is None:
-            self.trail.append(
-                f"{self.runner.names[module]} ({type(module).__name__}): {shapes(args)} -> {shapes(output)}"
-            )
+        if self.run.names.get(module) and next(module.children(), None) is None:
+            self.trail.append(f"{self.run.names[module]} ({type(module).__name__}): {shapes(args)} -> {shapes(output)}")
 
 
 def describe(tensor: torch.Tensor) -> str:
@@ -215,14 +213,14 @@ class _Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace, kwargs, name = self._trace, kwargs or {}, operation_name(operation)
-        suspended = trace.runner.device.suspended
+        suspended = trace.run.device.suspended
         with suspended():
             for limit in limits_of(operation, args, kwargs):
                 trace.check(limit, name)
             seeking = trace.seek_nonfinite and not trace.first_nan and "empty" not in name and not operation.is_view
             before = _worst((args, kwargs)) if seeking else _Badness.NAN
         try:
-            if trace.runner.device.needs_guard:
+            if trace.run.device.needs_guard:
                 require_valid_values(operation, args, kwargs)
             result = operation(*args, **kwargs)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""The one training step: forward, loss, backward and, when asked, the optimizers. It does what the user's leaves."""
+"""The body of a generated loop: forward, loss, backward and, when asked, the optimizers."""
 
 from __future__ import annotations
 
@@ -11,13 +11,12 @@ from typing import Any
 import torch
 
 from preflight._device.device import Device
-from preflight._ranks.group import world_size
-from preflight._ranks.solo import NoCollectives
+from preflight._ranks.solo import alone
 from preflight._step.backward import OwnWork
 from preflight._step.events import Event, Kind, Observer, Recorder
 from preflight._step.failures import Phase
+from preflight._step.finite import require_finite
 from preflight._step.job import Job
-from preflight._step.observers import FiniteCheck
 from preflight._step.optimizers import has_gradients, step_optimizer
 from preflight._step.packed import set_training
 from preflight._step.wiring import WiredStep, loss_in
@@ -26,25 +25,21 @@ from preflight._tensors.torch_internals import eagerly
 
 
 class TrainingStep(Observer):
-    """Runs batches and gives their events. It observes them too, to know its loss and its phase."""
+    """Does what the user's own step leaves out, and raises NotFinite for a loss or a gradient that is not finite."""
 
     kinds = frozenset({Kind.LOSS, Kind.BACKWARD})
 
-    def __init__(self, job: Job, device: Device, precision: str, has_values: bool = True) -> None:
+    def __init__(self, job: Job, device: Device, precision: str, events: Recorder, has_values: bool = True) -> None:
         """Without `has_values` only the tensors' sizes mean anything, so that nothing is checked or scaled."""
-        self.job, self._device = job, device
-        self.events = Recorder(job.name_of, job.schedulers.values())
+        self.job, self._device, self.events = job, device, events
         self.parameters = job.named_parameters()
-        self.phase: Phase = "forward"
         self.loss: Any = None  # of the step that is running
         self.has_loss = self.scales_itself = self.calls_backward = False
         self.stepped_by_step: dict[int, Any] = {}  # the optimizers that the user's step has stepped, by id
         self.mode: str | None = None  # the split for which the modules' modes are set
         self._precision = "fp32" if job.framework.autocasts and precision == job.settings.precision else precision
         self._scaler = device.scaler(precision) if has_values and job.given_optimizers else None
-        self._has_values, self._in_group = has_values, world_size() > 1
-        self.checks_values = has_values
-        self._finite: FiniteCheck | None = None
+        self._has_values = self.checks_values = has_values
         # A caller who has put some layers in eval mode on purpose wants them to stay there.
         on_purpose = list(job.models.values())[0 if job.borrowed and job.model.training else 1 :]
         self._kept_in_eval = [layer for model in on_purpose for layer in model.modules() if not layer.training]
@@ -52,19 +47,19 @@ class TrainingStep(Observer):
     def before(self, event: Event) -> None:
         if event.kind is Kind.LOSS:
             self.loss = event.subject
-        else:
-            self.phase = "backward"
+            if not event.is_scaled:  # an overflow is how a scaler finds its scale
+                self._require_finite("loss", event.subject)
 
     def after(self, event: Event) -> None:
-        self.phase = "forward"
+        if event.kind is Kind.BACKWARD and not event.is_scaled:
+            self._require_finite("gradient", [each.grad for each in self.parameters.values()])
 
     def guarded(self) -> contextlib.ExitStack:
         """Enter what must be around any call of the model."""
         stack = contextlib.ExitStack()
         stack.enter_context(self._device.active())
         stack.enter_context(eagerly())
-        if self._in_group:
-            stack.enter_context(NoCollectives())
+        stack.enter_context(alone())
         return stack
 
     def set_mode(self, split: str) -> None:
@@ -80,12 +75,10 @@ class TrainingStep(Observer):
 
     @contextlib.contextmanager
     def observed(self, split: str, *observers: Observer) -> Iterator[None]:
-        """Begin a step, of which `run` does the middle, and clear its gradients at the end. Use inside `guarded`."""
-        self._finite = FiniteCheck(self.parameters, self._device) if self.checks_values else None
-        self.phase, self.loss = "forward", None
-        with self.events.observing(self, *observers, *filter(None, [self._finite])):
+        """Begin a step, of which `run` does the middle, and clear its gradients at the end."""
+        self.loss = None
+        with self.events.observing(self, *observers):
             self.set_mode(split)
-            self.events.take_batch(self.job.loaders.get(split))
             with torch.set_grad_enabled(self.trains_on(split)):
                 yield
             if self.trains_on(split):
@@ -102,16 +95,18 @@ class TrainingStep(Observer):
         is_scaled = self._forward_and_backward(split, batch, scaler)
         if update and self.loss is not None and not (is_scaled and self._has_values):
             self._update(scaler, functools.partial(self._forward_and_backward, split, spare, None))
-            if self._finite:
-                self._finite.require_weights()
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
 
+    def _require_finite(self, what: Phase, values: Any) -> None:
+        if self.checks_values:
+            require_finite(what, values, self._device)
+
     def _forward_and_backward(self, split: str, batch: Any, scaler: Any) -> bool:
         """Call the user's step, and backward if that leaves it out. Return whether it has a GradScaler of its own."""
-        self.phase, own = "forward", OwnWork()
+        own = OwnWork()
         with self.events.observing(own), self._device.autocast(self._precision):
             result = self.job.steps[split](self.job.model, batch)
         is_scaled = self.events.is_scaled
@@ -122,12 +117,11 @@ class TrainingStep(Observer):
         needs_backward = own.leaves_backward_of(loss)
         if needs_backward:
             self.events.take_loss(loss)
-        elif self._finite:
-            self._finite.require("output" if loss is None else "loss", result if loss is None else loss)
+        else:
+            self._require_finite("output" if loss is None else "loss", result if loss is None else loss)
         del result  # outputs that the graph does not need would add to the peak
         self.has_loss |= self.loss is not None and split == "train"
         if needs_backward and self.trains_on(split):
-            self.phase = "backward"
             (scaler.scale(loss) if scaler else loss).backward()
         elif scaler and own.losses:
             scaler.scale(self.loss)  # it steps only once it has scaled, and it must, to refuse what it would refuse
@@ -144,7 +138,6 @@ class TrainingStep(Observer):
         due = [each for each in self.job.given_optimizers if id(each) not in self.stepped_by_step]
         due = [each for each in due if has_gradients(each)]
         for optimizer in due:
-            self.phase = "optimizer"
             with self.events.happening(Kind.OPTIMIZER_STEP, optimizer):  # not every one has torch's hooks
                 step_optimizer(optimizer, self._closure(optimizer, again), self.job.framework.gives_closure, scaler)
         if scaler and due:
@@ -161,7 +154,6 @@ class TrainingStep(Observer):
                 optimizer.zero_grad()
                 with torch.enable_grad():
                     again()
-                self.phase = "optimizer"
             return self.loss
 
         return closure

@@ -14,7 +14,6 @@ import preflight
 from preflight._device.device import Device
 from preflight._session import in_process
 from preflight._stages import device as choice
-from preflight._step.observers import FiniteCheck
 from preflight._step.operations import IndexGuard
 
 
@@ -131,7 +130,8 @@ def test_the_time_of_a_step_leaves_out_the_search_for_nan(monkeypatch):
             return clock[0] - started
 
     monkeypatch.setattr(in_process, "choose_device", lambda *_: Clocked())
-    monkeypatch.setattr(FiniteCheck, "require", advance)
+    for module in ("_step.training_step", "_loop.updates"):
+        monkeypatch.setattr(f"preflight.{module}.require_finite", advance)
     report = check_model(Net(lambda net, x: advance() or net.fc(x)))
     assert report.to_dict()["throughput"]["step_ms"] == pytest.approx(1)
 

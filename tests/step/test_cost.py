@@ -6,6 +6,16 @@ from torch.utils.flop_counter import FlopCounterMode
 from preflight._device.device import Device
 from preflight._device.simulated import SimulatedGpu
 from preflight._step import cost
+from preflight._tensors.torch_internals import TorchDispatchMode
+
+
+class CostCounter(TorchDispatchMode):
+    cost = 0.0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        self.cost += cost.cost_of(operation, args, result)
+        return result
 
 
 @pytest.mark.parametrize(
@@ -15,7 +25,7 @@ from preflight._step import cost
 )
 def test_the_cost_of_a_large_step_follows_torchs_count_of_its_arithmetic(layer, shape):
     inputs = torch.ones(shape, requires_grad=True)
-    with cost.CostCounter() as ours:
+    with CostCounter() as ours:
         layer(inputs).sum().backward()
     with FlopCounterMode(display=False) as torchs:
         layer(inputs).sum().backward()
@@ -25,7 +35,7 @@ def test_the_cost_of_a_large_step_follows_torchs_count_of_its_arithmetic(layer, 
 def test_a_lookup_does_not_cost_its_whole_table():
     def cost_with(rows):
         table = nn.Embedding(rows, 8)
-        with cost.CostCounter() as counter:
+        with CostCounter() as counter:
             table(torch.arange(4))
         return counter.cost
 
@@ -36,7 +46,7 @@ def test_the_simulated_gpu_does_not_make_arithmetic_cheaper():
     def cost_on(device):
         with device.active():
             matrix = torch.ones(256, 256, device=device.name)
-            with cost.CostCounter() as counter:
+            with CostCounter() as counter:
                 matrix @ matrix
         return counter.cost
 

@@ -13,41 +13,41 @@ from torch.utils.checkpoint import checkpoint
 
 from preflight._core.event_sink import EventSink
 from preflight._device.device import Device
+from preflight._loop.generated import GeneratedLoop
+from preflight._loop.trial import TrialSpec
 from preflight._sources.live.arguments import job_of
 from preflight._step.events import Kind, Observer, Recorder
-from preflight._step.runner import StepRunner
 
 BATCH = features(0, 4, 8), torch.tensor([0, 1, 2, 0])
 
 
 class Log(Observer):
-    """Keeps each event's kind, its name and the text of its line."""
+    """Keeps each event's kind and the text of its line."""
 
     def __init__(self):
         self.seen = []
 
     def before(self, event):
         file, _, number = (event.line or ":0").rpartition(":")
-        self.seen.append((event.kind, event.name, linecache.getline(file, int(number)).strip()))
+        self.seen.append((event.kind, linecache.getline(file, int(number)).strip()))
 
 
 def events_of(model, **given):
-    runner, log = StepRunner(job_of(model, loader(), given), Device(), EventSink(lambda entry: None)), Log()
-    with runner.step.events.observing(log):
-        assert runner.run("train", BATCH, 0, update=True) is None
+    loop, log = GeneratedLoop(job_of(model, loader(), given), Device(), EventSink(lambda entry: None)), Log()
+    with loop.step.events.observing(log):
+        assert loop.try_batch(BATCH, TrialSpec("train", 0, updates=True)).result is None
     return log.seen
 
 
 def test_a_wired_step():
     model = Net()
     assert events_of(model, loss=nn.CrossEntropyLoss(), optimizer=torch.optim.Adam(model.parameters()))[1:] == [
-        (Kind.MODE, None, ""),  # the loss's
-        (Kind.BATCH, "train", ""),
-        (Kind.FORWARD, "model", ""),
-        (Kind.LOSS, None, ""),
-        (Kind.BACKWARD, None, ""),
-        (Kind.OPTIMIZER_STEP, "optimizer", ""),
-        (Kind.ZERO_GRAD, "model", ""),
+        (Kind.MODE, ""),  # the loss's
+        (Kind.BATCH, ""),
+        (Kind.LOSS, ""),
+        (Kind.BACKWARD, ""),
+        (Kind.OPTIMIZER_STEP, ""),
+        (Kind.ZERO_GRAD, ""),
     ]
 
 
@@ -67,21 +67,18 @@ def test_a_step_that_trains_two_networks():
         return loss
 
     assert events_of(generator, step=step, optimizer=for_generator) == [
-        (Kind.MODE, "model", ""),
-        (Kind.MODE, "critic", ""),
-        (Kind.BATCH, "train", ""),
-        (Kind.FORWARD, "model", "fake = model(batch[0])"),
-        (Kind.ZERO_GRAD, "for_critic", "for_critic.zero_grad()"),
-        (Kind.FORWARD, "critic", "critic(fake.detach()).mean().backward()"),
-        (Kind.LOSS, None, "critic(fake.detach()).mean().backward()"),
-        (Kind.BACKWARD, None, "critic(fake.detach()).mean().backward()"),
-        (Kind.OPTIMIZER_STEP, "for_critic", "for_critic.step()"),
-        (Kind.ZERO_GRAD, "optimizer", "for_generator.zero_grad()"),
-        (Kind.FORWARD, "critic", "loss = -critic(fake).mean()"),
-        (Kind.LOSS, None, "loss.backward()"),
-        (Kind.BACKWARD, None, "loss.backward()"),
-        (Kind.OPTIMIZER_STEP, "optimizer", "for_generator.step()"),
-        (Kind.ZERO_GRAD, "model", ""),
+        (Kind.MODE, ""),
+        (Kind.MODE, ""),
+        (Kind.BATCH, ""),
+        (Kind.ZERO_GRAD, "for_critic.zero_grad()"),
+        (Kind.LOSS, "critic(fake.detach()).mean().backward()"),
+        (Kind.BACKWARD, "critic(fake.detach()).mean().backward()"),
+        (Kind.OPTIMIZER_STEP, "for_critic.step()"),
+        (Kind.ZERO_GRAD, "for_generator.zero_grad()"),
+        (Kind.LOSS, "loss.backward()"),
+        (Kind.BACKWARD, "loss.backward()"),
+        (Kind.OPTIMIZER_STEP, "for_generator.step()"),
+        (Kind.ZERO_GRAD, ""),
     ]
 
 
@@ -102,19 +99,18 @@ def test_a_step_with_a_scheduler_clipping_a_change_of_mode_and_a_save():
         model.fc.eval()
         torch.save(model.state_dict(), io.BytesIO())
 
-    assert [(kind, name, line.partition("(")[0]) for kind, name, line in events_of(model, step=step)] == [
-        (Kind.MODE, "model", ""),
-        (Kind.BATCH, "train", ""),
-        (Kind.FORWARD, "model", "loss = F.cross_entropy"),
-        (Kind.LOSS, None, "loss.backward"),
-        (Kind.BACKWARD, None, "loss.backward"),
-        (Kind.CLIP, "model", "clip_grad_norm_"),
-        (Kind.CLIP, "model", "nn.utils.clip_grad_value_"),
-        (Kind.OPTIMIZER_STEP, "optimizer", "optimizer.step"),
-        (Kind.SCHEDULER_STEP, "schedule", "schedule.step"),
-        (Kind.MODE, "fc", "model.fc.eval"),
-        (Kind.SAVE, "model", "torch.save"),
-        (Kind.ZERO_GRAD, "model", ""),
+    assert [(kind, line.partition("(")[0]) for kind, line in events_of(model, step=step)] == [
+        (Kind.MODE, ""),
+        (Kind.BATCH, ""),
+        (Kind.LOSS, "loss.backward"),
+        (Kind.BACKWARD, "loss.backward"),
+        (Kind.CLIP, "clip_grad_norm_"),
+        (Kind.CLIP, "nn.utils.clip_grad_value_"),
+        (Kind.OPTIMIZER_STEP, "optimizer.step"),
+        (Kind.SCHEDULER_STEP, "schedule.step"),
+        (Kind.MODE, "model.fc.eval"),
+        (Kind.SAVE, "torch.save"),
+        (Kind.ZERO_GRAD, ""),
     ]
 
 
@@ -123,7 +119,7 @@ def test_a_loop_of_its_own_is_recorded_past_a_failed_call_and_torch_is_left_as_i
         return nn.Module.train, torch.optim.Optimizer.zero_grad, torch.optim.lr_scheduler.LRScheduler.step
 
     model, log, before = Net(), Log(), entries()
-    recorder = Recorder(lambda subject: "net" if subject is model else None)
+    recorder = Recorder()
     with recorder.observing(log):
         with pytest.raises(RuntimeError):
             model(torch.ones(5))
@@ -131,6 +127,6 @@ def test_a_loop_of_its_own_is_recorded_past_a_failed_call_and_torch_is_left_as_i
             recorder.take_batch(None)
             model(BATCH[0]).sum().backward()
     model(BATCH[0]).sum().backward()
-    one_step = [Kind.BATCH, Kind.FORWARD, Kind.LOSS, Kind.BACKWARD]
-    assert [kind for kind, _, _ in log.seen] == [Kind.FORWARD, *one_step, *one_step]
+    one_step = [Kind.BATCH, Kind.LOSS, Kind.BACKWARD]
+    assert [kind for kind, _ in log.seen] == [*one_step, *one_step]
     assert entries() == before

@@ -17,7 +17,7 @@ from preflight._core.event_sink import EventSink
 from preflight._core.settings import Settings
 from preflight._device.device import Device
 from preflight._device.real import RealGpu
-from preflight._stages.model import start_runner
+from preflight._engine.generated import start_loop
 from preflight._step.job import Job
 
 SIMULATED = {"device": "cuda", "simulate": "always"}
@@ -219,5 +219,5 @@ def test_the_current_gpu_is_set_only_where_preflight_placed_the_model(monkeypatc
     entered = []
     monkeypatch.setattr(torch.cuda, "device", lambda index: entered.append(index) or contextlib.nullcontext())
     device, job = RealGpu("cpu", 1), Job(Settings(), models={"model": Net()}, is_placed=is_placed)
-    with start_runner(job, device, EventSink(lambda event: None)).step.guarded():
+    with start_loop(job, device, EventSink(lambda event: None)).step.guarded():
         assert set(entered) == (set() if is_placed else {1})

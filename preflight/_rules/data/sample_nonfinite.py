@@ -27,7 +27,7 @@ from preflight._rules.rule import Rule
 from preflight._stages import evidence
 from preflight._tensors.fields import leaves, stored_values
 
-RULE = Rule(__name__, needs=(evidence.Unstepped, evidence.Looped, evidence.Swept))
+RULE = Rule(__name__, needs=(evidence.Unstepped, evidence.Looped))
 
 _MOST_COLLATED = 4  # a collate function that cleans so many cleans them all
 _BY_CHANCE = "A random draw causes it: samples that are finite in one read are not in another."

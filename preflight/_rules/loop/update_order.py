@@ -2,8 +2,7 @@
 
 Why it matters: the loss may still fall, but each update is not the one that the recipe was tuned for.
 Found by: comparing some parameters' gradients from one of those calls to the next, in the first real steps. So it
-    makes no difference how a script clears or applies them. A `step` that calls its optimizer is judged by the order
-    of its calls.
+    makes no difference how a script, or a `step` that calls its optimizer, clears or applies them.
 Not reported: accumulation, closures, a GAN's two updates, methods with two passes over a batch, and a clip that is
     only there to measure the norm.
 Fix: for each update: zero_grad, backward, unscale_, clip, step
@@ -35,7 +34,7 @@ from preflight._stages import evidence
 from preflight._step.events import Event, Kind
 from preflight._step.optimizers import parameters_of
 
-RULE = Rule(__name__, needs=(evidence.Looped, evidence.Opened))
+RULE = Rule(__name__, needs=evidence.Trained)
 
 _LEAST_STEPS = 2  # once may be the first step's own way, or a batch that the script leaves out
 _LEAST_BACKWARDS = 1000  # without any update, in a run that was cut short: nobody accumulates over more
@@ -131,6 +130,7 @@ class GradientLog(LoopCallback):
         self.clips: dict[str | None, Clips] = {}  # by line
         self._of: weakref.WeakKeyDictionary[Any, OptimizerStats] = weakref.WeakKeyDictionary()
         self._batches = 0
+        self._last_count = max(run.history.backwards, run.history.steps) + _MOST_BACKWARDS
         self._last: Kind | None = None  # of backward and the update
         self._clearing_line: str | None = None
         self._open_clips: list[Clips] = []  # since then
@@ -168,7 +168,7 @@ class GradientLog(LoopCallback):
 
     def _is_looking(self) -> bool:
         history = self._run.history
-        return history.is_real and max(history.backwards, history.steps) < _MOST_BACKWARDS
+        return history.is_real and max(history.backwards, history.steps) < self._last_count
 
     def _stats_of(self, optimizer: Any) -> OptimizerStats | None:
         built = self._run.updates.built
@@ -272,10 +272,12 @@ def _are_equal(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
     return first is second if first is None or second is None else torch.equal(first, second)
 
 
-@RULE.check(evidence.ScriptRan)
-def _check(ran: evidence.ScriptRan) -> Iterator[Finding]:
-    log, history = ran.callback(GradientLog), ran.run.history
-    found = [finding for stats in log.optimizers if (finding := _of_an_optimizer(stats, ran))]
+@RULE.check(evidence.Trained)
+def _check(trained: evidence.Trained) -> Iterator[Finding]:
+    if not trained.job.is_script and not trained.own_optimizers:
+        raise NotApplicable("the step leaves the update to its caller")
+    log, history = trained.callback(GradientLog), trained.run.history
+    found = [finding for stats in log.optimizers if (finding := _of_an_optimizer(stats, trained.run))]
     if history.rates:
         found += [finding for line, clips in log.clips.items() if (finding := _of_a_clip(line, clips))]
     yield from {(finding.message, finding.source): finding for finding in found}.values()
@@ -283,30 +285,12 @@ def _check(ran: evidence.ScriptRan) -> Iterator[Finding]:
         raise Skip("the script made too few steps", is_listed=False)
 
 
-@RULE.check(evidence.Opened)
-def _of_a_step(opened: evidence.Opened) -> Finding | None:
-    calls = [each for each in opened.runner.order.calls if each.line]
-    kinds = [each.kind for each in calls]
-    if Kind.OPTIMIZER_STEP not in kinds or Kind.BACKWARD not in kinds:
-        raise NotApplicable("the step leaves the update to its caller")
-    backward, update = calls[kinds.index(Kind.BACKWARD)], calls[kinds.index(Kind.OPTIMIZER_STEP)]
-    for first, second, third in zip(calls, calls[1:], calls[2:], strict=False):
-        if first is backward and second.kind is Kind.ZERO_GRAD and third is update and second.subject == update.subject:
-            return _warning(*_CLEARED_EARLY, second.line)
-    if Kind.CLIP not in kinds:
-        return None
-    clip = kinds.index(Kind.CLIP)
-    if Kind.OPTIMIZER_STEP not in kinds[clip:]:
-        return _warning(*_CLIPPED_IDLY, calls[clip].line)
-    if backward.is_scaled and Kind.BACKWARD in kinds[:clip] and Kind.UNSCALE not in kinds[:clip]:
-        return _warning(*_CLIPPED_SCALED, calls[clip].line)
-    return None
-
-
-def _of_an_optimizer(stats: OptimizerStats, ran: evidence.ScriptRan) -> Finding | None:
-    history, later_steps = ran.run.history, stats.steps - 1
+def _of_an_optimizer(stats: OptimizerStats, run: Run) -> Finding | None:
+    history, later_steps = run.history, stats.steps - 1
     if not stats.has_stepped:
-        is_over = ran.result.is_finished or (not history.steps and history.backwards > _LEAST_BACKWARDS)
+        is_over = (run.result and run.result.is_finished) or (
+            not history.steps and history.backwards > _LEAST_BACKWARDS
+        )
         if (
             not is_over
             or not stats.sampled_parameters

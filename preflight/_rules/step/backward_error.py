@@ -21,7 +21,7 @@ from preflight._stages import evidence
 from preflight._step.diagnose import Diagnosis
 from preflight._step.failures import StepFailure
 
-RULE = Rule(__name__, needs=(evidence.Looped, evidence.Differentiated))
+RULE = Rule(__name__, needs=evidence.Trained)
 
 
 @RULE.explain(evidence.StepFailed)

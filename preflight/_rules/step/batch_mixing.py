@@ -13,38 +13,34 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_hook
 
 from preflight._core import budget
 from preflight._core.errors import BatchUnavailable
 from preflight._core.failure import Failure
 from preflight._core.finding import Finding
 from preflight._data.batches import Batches
-from preflight._device.device import Device
 from preflight._rules.rule import NotApplicable, Rule, Skip
 from preflight._search.edge_cases import typical_samples
 from preflight._stages import evidence
 from preflight._step.cost import TOO_COSTLY, can_probe
-from preflight._step.runner import StepRunner
 from preflight._step.wiring import WiredStep
-from preflight._system.patch import Patch, patched
 from preflight._tensors.fields import children, rebuilt, tensors, tensors_in
 from preflight._tensors.seeds import seed_globals
 from preflight._tensors.torch_internals import (
     BatchNorm,
     LossModule,
     TorchDispatchMode,
-    after_every_module,
     operation_name,
 )
 
-RULE = Rule(__name__, needs=(evidence.Called, evidence.Opened))
+RULE = Rule(__name__, needs=evidence.Called)
 
 SIZES = (6, 4)
 _REPLACEMENTS = {0: [0, 1, 1, 1, 1, 1], 5: [4, 4, 4, 4, 4, 5]}  # in order, for batches that are sorted by length
@@ -53,7 +49,6 @@ _STATISTICS = {"var", "std", "var_mean", "std_mean"}
 
 
 _COST_IN_SAMPLES = 25  # the probe takes about as long as a step on so many
-_MOST_CALLS = 4  # of the step's calls of modules, that are probed
 _MOST_HELD_VALUES = 2**26  # of layers' outputs, that are kept to name the first that mixes
 # An output has changed if it moves by more than rounding does, and by this share of its spread over the batch.
 _LEAST_ROUNDING, _ROUNDING_STEPS, _NOTABLE_SHARE = 3e-4, 30, 0.01
@@ -72,76 +67,35 @@ def _applies(planned: evidence.Planned) -> None:
         raise NotApplicable("a batch has one sample")
 
 
-@dataclass
-class _Subject:
-    """The networks that are probed, and whatever steps them."""
-
-    device: Device
-    names: dict[torch.nn.Module, str]
-    calls_on: Callable[[list[int]], list[_Call]]  # the outermost ones, in a step on these samples
-    ready: Callable[[str], contextlib.AbstractContextManager[Any]]  # for a call in the mode of a split
-    hand_on: Callable[[Failure | None], None]  # a failure in eval mode
-
-
-@RULE.check(evidence.Opened)
-def _in_a_step(opened: evidence.Opened) -> Finding | None:
-    runner, batches = opened.runner, Batches(opened.split)
-
-    def calls_on(indices: list[int]) -> list[_Call]:
-        return _outermost_calls(runner, batches.form(indices, opened.passing_seed).batch)
-
-    def ready(split: str) -> contextlib.AbstractContextManager[Any]:
-        runner.reset()
-        runner.step.set_mode(split)
-        return runner.step.guarded()
-
-    try:
-        return _mixes(opened, _Subject(runner.device, runner.names, calls_on, ready, lambda f: _hand_on(f, opened)))
-    finally:
-        runner.reset()
-
-
 @RULE.check(evidence.Called)
-def _in_a_script(called: evidence.Called) -> Finding | None:
-    run = called.run
-
-    def calls_on(indices: list[int]) -> list[_Call]:
-        if (calls := called.calls_on(indices)) is None:
-            raise Skip(_TOO_SMALL, is_listed=False)
-        return [_Call(module, inputs, None) for module, inputs in calls if not isinstance(module, LossModule)]
-
-    @contextlib.contextmanager
-    def ready(split: str) -> Iterator[None]:
-        modes: list[Patch] = [(module, "training", split == "train") for module in run.names]
-        with patched(modes), run.device.lenient(), run.device.active():
-            yield
-
-    # The script's own validation shows whether eval mode fails.
-    return _mixes(called, _Subject(run.device, run.names, calls_on, ready, lambda _: None))
-
-
-def _mixes(opened: evidence.Opened | evidence.Called, subject: _Subject) -> Finding | None:
-    if not can_probe(opened.sample_cost * _COST_IN_SAMPLES):
+def _mixes(called: evidence.Called) -> Finding | None:
+    if not can_probe(called.sample_cost * _COST_IN_SAMPLES):
         raise Skip(TOO_COSTLY)
-    if any(isinstance(module, BatchNorm) and module.running_mean is None for module in subject.names):
+    if any(isinstance(module, BatchNorm) and module.running_mean is None for module in called.run.names):
         raise Skip("a BatchNorm without running statistics mixes the batch in every mode")
-    chosen = opened.passing_batch
-    if opened.split.plan.order != "drawn":
-        chosen = list(dict.fromkeys([*chosen, *typical_samples(Batches(opened.split))[:8].tolist()]))
+    chosen = called.passing_batch
+    if called.split.plan.order != "drawn":
+        chosen = list(dict.fromkeys([*chosen, *typical_samples(Batches(called.split))[:8].tolist()]))
     try:
-        found = _probe_each_call(subject, chosen)
+        found = _probe_each_call(called, chosen)
     except BatchUnavailable:
         raise Skip("no batch could be formed for it") from None
     return _finding(found) if found else None
 
 
-def _probe_each_call(subject: _Subject, chosen: list[int]) -> Mixing | None:
+def _outermost_calls(called: evidence.Called, indices: list[int]) -> list[_Call]:
+    if (calls := called.calls_on(indices)) is None:
+        raise Skip(_TOO_SMALL, is_listed=not called.job.is_script)
+    return [_Call(module, inputs, None) for module, inputs in calls if not isinstance(module, LossModule)]
+
+
+def _probe_each_call(called: evidence.Called, chosen: list[int]) -> Mixing | None:
     """Run the step on batches of two sizes. The batch axis of each tensor is the one that follows."""
-    large, small = (subject.calls_on(np.resize(chosen, count).tolist()) for count in SIZES)
-    pairs = [pair for pair in zip(large, small, strict=False) if pair[0].module is pair[1].module][:_MOST_CALLS]
+    large, small = (_outermost_calls(called, np.resize(chosen, count).tolist()) for count in SIZES)
+    pairs = [pair for pair in zip(large, small, strict=False) if pair[0].module is pair[1].module]
     doubt = None if pairs else Skip("the step calls no module in the same way twice")
     for first, second in pairs:
-        probe = _Probe(subject, first, second)
+        probe = _Probe(called, first, second)
         try:
             if mixing := probe.run():
                 return mixing
@@ -149,22 +103,17 @@ def _probe_each_call(subject: _Subject, chosen: list[int]) -> Mixing | None:
             doubt = skip
         except _Failed as failed:
             doubt = Skip(f"the model could not be probed in eval mode ({failed.args[0]})")
-            subject.hand_on(probe.eval_modes_failure())
+            _hand_on(probe, called)
     if doubt:
         raise doubt
     return None
 
 
-def _hand_on(failure: Failure | None, opened: evidence.Opened) -> None:
+def _hand_on(probe: _Probe, called: evidence.Called) -> None:
     """Record a failure in eval mode as evidence, where validation would make the same call and none is checked."""
-    job = opened.runner.job
-    if (
-        failure
-        and failure.what not in _REFUSALS
-        and "val" not in job.loaders
-        and isinstance(job.steps["val"], WiredStep)
-    ):
-        opened.split.sink.observe(evidence.EvalModeFailed(opened.split, failure))
+    if "val" not in called.job.loaders and isinstance(called.job.steps.get("val"), WiredStep):
+        if (failure := probe.eval_modes_failure()) and failure.what not in _REFUSALS:
+            called.split.sink.observe(evidence.EvalModeFailed(called.split, failure))
 
 
 def _finding(found: Mixing) -> Finding:
@@ -199,29 +148,9 @@ class _Call:
     output: Any
 
 
-def _outermost_calls(runner: StepRunner, batch: Any) -> list[_Call]:
-    calls, depth = [], 0
-
-    def enter(module: torch.nn.Module, args: Any) -> None:
-        nonlocal depth
-        depth += module in runner.names
-
-    def leave(module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        nonlocal depth
-        depth -= module in runner.names
-        if not depth and module in runner.names and not isinstance(module, LossModule):
-            calls.append(_Call(module, [list(args), kwargs], None))
-
-    runner.reset()
-    with register_module_forward_pre_hook(enter), after_every_module(leave):
-        if runner.run("train", batch, 0):
-            raise Skip(_TOO_SMALL)
-    return calls
-
-
 class _Probe:
-    def __init__(self, subject: _Subject, large: _Call, small: _Call) -> None:
-        self._subject, self._module = subject, large.module
+    def __init__(self, called: evidence.Called, large: _Call, small: _Call) -> None:
+        self._run, self._ready, self._module = called.run, called.ready, large.module
         self._inputs, self._small_inputs = large.inputs, small.inputs
 
     def eval_modes_failure(self) -> Failure | None:
@@ -247,7 +176,7 @@ class _Probe:
         ):
             probes.append(("row", _PERMUTATION, list(range(SIZES[0]))))  # noise is drawn by row, and rightly so
         for depends_on, rows, compared in probes:
-            with self._subject.device.active():
+            with self._run.device.active():
                 inputs = _take(self._inputs, self._small_inputs, rows)
             changed = self._forward(inputs)
             if _differs(plain[-1].output, changed[-1].output, small[-1].output, rows, compared):
@@ -260,24 +189,24 @@ class _Probe:
                 )
                 module = next(first, self._module)
                 sequence_first = any(getattr(part, "batch_first", True) is False for part in module.modules())
-                name = self._subject.names[module] or None
+                name = self._run.names[module] or None
                 return Mixing(depends_on, name, type(module).__name__, sequence_first, shapes.compares(small_shapes))
         return None
 
     def _forward(self, inputs: Any, seed: int = 0, watch: Any = None, split: str = "val") -> list[_Call]:
         """Every module's output, in eval mode, where dropout and BatchNorm treat each sample apart."""
-        subject, calls, held = self._subject, [], 0
+        run, calls, held = self._run, [], 0
 
         def note(module: torch.nn.Module, args: Any, output: Any) -> None:
             nonlocal held
-            if module in subject.names:
+            if module in run.names:
                 held += sum(tensor.numel() for _, tensor in tensors((args, output)))
                 has_room = held < _MOST_HELD_VALUES or module is self._module
                 calls.append(_Call(module, *(_copied((args, output)) if has_room else (None, None))))
 
-        ready = subject.ready(split)
+        ready = self._ready(split)
         seed_globals(seed)
-        subject.device.seed(seed)
+        run.device.seed(seed)
         budget.require_time()
         try:
             with ready, torch.no_grad(), register_module_forward_hook(note):

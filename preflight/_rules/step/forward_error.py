@@ -18,7 +18,7 @@ from preflight._rules.rule import Rule
 from preflight._rules.step._wording import layer, step_finding
 from preflight._stages import evidence
 
-RULE = Rule(__name__, needs=(evidence.Looped, evidence.Swept))
+RULE = Rule(__name__, needs=evidence.Looped)
 
 
 @RULE.explain(evidence.StepFailed, last_resort=True)

@@ -18,7 +18,7 @@ from preflight._rules.step._wording import got, layer, step_finding
 from preflight._stages import evidence
 from preflight._step.diagnose import Diagnosis
 
-RULE = Rule(__name__, needs=(evidence.Looped, evidence.Swept))
+RULE = Rule(__name__, needs=evidence.Looped)
 
 _MOST_LISTED = 12
 _VOID_LABEL = 255  # segmentation masks mark unlabelled pixels with it

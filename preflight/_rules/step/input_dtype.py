@@ -19,7 +19,7 @@ from preflight._stages import evidence
 from preflight._step.diagnose import Diagnosis
 from preflight._step.failures import StepFailure
 
-RULE = Rule(__name__, needs=(evidence.Looped, evidence.Swept))
+RULE = Rule(__name__, needs=evidence.Looped)
 
 
 @RULE.explain(evidence.StepFailed)

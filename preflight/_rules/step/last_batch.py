@@ -15,14 +15,14 @@ from preflight._core.finding import Finding
 from preflight._rules.rule import NotApplicable, Rule, Skip
 from preflight._stages import evidence
 
-RULE = Rule(__name__, needs=(evidence.Looped, evidence.ShortBatchesTried))
+RULE = Rule(__name__, needs=evidence.Looped)
 
 
-@RULE.check(evidence.ShortBatchesTried)
-def _applies(tried: evidence.ShortBatchesTried) -> None:
-    if not tried.sizes:
+@RULE.check(evidence.Looped)
+def _applies(looped: evidence.Looped) -> None:
+    if looped.short_sizes == []:
         raise NotApplicable("no batch is short")
-    if min(tried.sizes) >= tried.trial_batch_size:
+    if looped.short_sizes and min(looped.short_sizes) >= looped.trial_batch_size:
         raise Skip("the steps ran on batches smaller than the last")
 
 

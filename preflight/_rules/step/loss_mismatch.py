@@ -16,12 +16,12 @@ from preflight._core.words import agree, field_name, share_of
 from preflight._rules.rule import Rule, Skip
 from preflight._stages import evidence
 
-RULE = Rule(__name__, needs=(evidence.Looped, evidence.Swept))
+RULE = Rule(__name__, needs=evidence.Looped)
 
 
-@RULE.check(evidence.Swept)
-def _had_a_loss(swept: evidence.Swept) -> None:
-    if not swept.runner.step.has_loss:
+@RULE.check(evidence.Looped)
+def _had_a_loss(looped: evidence.Looped) -> None:
+    if not looped.has_loss:
         raise Skip("there is no loss, and the model's output holds none")
 
 

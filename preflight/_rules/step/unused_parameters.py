@@ -26,7 +26,7 @@ from preflight._stages import evidence
 from preflight._step.optimizers import parameters_of
 from preflight._tensors.objects import reachable, tidy_path
 
-RULE = Rule(__name__, needs=(evidence.Looped, evidence.Differentiated))
+RULE = Rule(__name__, needs=evidence.Trained)
 
 _UNTRAINED = {
     "unregistered": (
@@ -51,38 +51,28 @@ _UNTRAINED = {
 }
 
 
-@RULE.check(evidence.Differentiated)
-def _untrained(done: evidence.Differentiated) -> Iterator[Finding]:
-    runner, trace, job = done.runner, done.trace, done.runner.job
-    optimizers = runner.optimizers, job.given_optimizers, set(runner.step.stepped_by_step)
-    watched = trace.called, trace.leaves, trace.made
-    seen = _Seen(job.models, runner.names, runner.parameters, runner.gradients.given, *optimizers, *watched)
-    for found in _find_untrained(seen):
-        yield _finding(found, done.is_whole, job.ranks, job.ddp)
-
-
-@RULE.check(evidence.Looped)
-def _untrained_in_a_script(looped: evidence.Looped) -> Iterator[Finding]:
-    run, updates, watch = looped.run, looped.run.updates, looped.run.watch
-    if looped.split.name != "train" or not updates.given:
+@RULE.check(evidence.Trained)
+def _untrained(trained: evidence.Trained) -> Iterator[Finding]:
+    job, run, updates = trained.job, trained.run, trained.run.updates
+    if job.is_script and not updates.given:
         return
     # A network that no optimizer touches is a teacher, a critic or a fixed loss, and is meant to stay as it is.
     held = {id(parameter) for optimizer in updates.optimizers for parameter in parameters_of(optimizer)}
-    fixed = [model for model in run.models.values() if held and held.isdisjoint(map(id, model.parameters()))]
+    others = [model for model in run.models.values() if held and model is not job.model]
+    fixed = [model for model in others if held.isdisjoint(map(id, model.parameters()))]
     spared = {id(parameter) for model in fixed for parameter in model.parameters()}
     parameters = {name: each for name, each in run.parameters.items() if id(each) not in spared}
-    leaves = [leaf for leaf in watch.leaves if id(leaf) not in spared]
-    optimizers = updates.optimizers, updates.optimizers, set(map(id, updates.optimizers))
+    leaves = [leaf for leaf in run.watch.leaves if id(leaf) not in spared]
+    known = updates.optimizers if job.is_script else job.given_optimizers
+    optimizers = updates.optimizers, known, set(map(id, trained.own_optimizers))
     given = updates.given & parameters.keys()
-    seen = _Seen(run.models, run.names, parameters, given, *optimizers, watch.called, leaves, watch.made)
-    # A later stage may yet use them, or give them an optimizer, where not every step was real.
-    is_whole = run.history.is_real and run.result is not None and run.result.is_finished
-    is_one_stage = len(run.history.rates) == len(updates.optimizers)
+    seen = _Seen(run.models, run.names, parameters, given, *optimizers, run.watch.called, leaves, run.watch.made)
+    # A script's later stage may yet use them, or give them an optimizer.
+    is_one_stage = len(run.history.rates) == len(updates.optimizers) and bool(held)
     for found in _find_untrained(seen):
-        finding = _finding(found, is_whole, 1, None)
-        is_sure = found.reason in ("unregistered", "remade") or (
-            is_one_stage and (is_whole or found.reason == "not-held") and bool(held)
-        )
+        finding = _finding(found, trained.is_whole, 1 if job.is_script else job.ranks, job.ddp)
+        is_settled = is_one_stage and (trained.is_whole or found.reason == "not-held")
+        is_sure = is_settled or not job.is_script or found.reason in ("unregistered", "remade")
         yield finding if is_sure else RULE.adopt(finding, severity="info")
 
 

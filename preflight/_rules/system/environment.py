@@ -62,22 +62,22 @@ def _output_dir(built: evidence.JobBuilt) -> Finding | None:
 
 @RULE.check(evidence.Updated)
 def _checkpoint(updated: evidence.Updated) -> Iterator[Finding | None]:
-    runner, can_undo, sink = updated.runner, updated.can_undo, updated.sink
-    if (folder := runner.job.settings.output_dir) is None:
+    job, can_undo, sink = updated.job, updated.can_undo, updated.sink
+    if (folder := job.settings.output_dir) is None:
         return
-    parts = [("model", _Trainable(model) if packed_layers(model) else model) for model in runner.job.models.values()]
-    parts += [("optimizer", each) for each in runner.job.optimizers.values() if hasattr(each, "load_state_dict")]
+    parts = [("model", _Trainable(model) if packed_layers(model) else model) for model in job.models.values()]
+    parts += [("optimizer", each) for each in job.optimizers.values() if hasattr(each, "load_state_dict")]
     try:
         place = _nearest_existing(folder)
         needed, free = sum(_state_bytes(part) for _, part in parts), shutil.disk_usage(place).free
         if needed > free:
             yield _no_room(folder, needed, free)
-        elif not can_undo or (needed > _MOST_WRITTEN and not runner.job.settings.full):
+        elif not can_undo or (needed > _MOST_WRITTEN and not job.settings.full):
             sink.skip("checkpoint", f"there is room for it, but its {size(needed)} were not written and read back")
         else:
             with sink.doing(Activity("environment", "saving and loading a checkpoint")):
                 for name, part in parts:
-                    with tempfile.TemporaryFile(dir=place) as file, runner.device.active():
+                    with tempfile.TemporaryFile(dir=place) as file, updated.device.active():
                         yield _round_trip(name, part, file)
     except OSError:
         sink.skip("checkpoint", "output_dir cannot be written")

@@ -37,6 +37,8 @@ def _applies(built: evidence.JobBuilt) -> None:
 @RULE.check(evidence.Looped)
 def _compare_a_scripts(looped: evidence.Looped) -> Finding | None:
     """A script's loop may end before its loader does, so unequal counts are left to show as a `rank-mismatch`."""
+    if not looped.job.is_script:
+        return None
     if looped.split.name != "train":
         raise NotApplicable("only the training data is compared")
     first, *others = replicas_of(looped.run)

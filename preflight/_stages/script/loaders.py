@@ -17,7 +17,7 @@ from preflight._loop.callback import LoopCallback
 from preflight._loop.loader_iterator import LoaderIterator, Source
 from preflight._loop.places import users_frames
 from preflight._loop.run import Run
-from preflight._loop.trial import Trials
+from preflight._loop.trial_server import TrialServer
 from preflight._stages.data import DataChecks
 from preflight._stages.throughput.measure import Iteration
 from preflight._system import host
@@ -83,7 +83,7 @@ class Loaders(LoopCallback):
             if isinstance(forked, Connection):
                 self._sink.divert(lambda _: None)
                 run.adopt_process()
-                Trials(run, iterator, forked, is_forked=True)
+                TrialServer(run, iterator, forked, is_forked=True)
             else:
                 seen.snapshot = forked
 

@@ -17,12 +17,12 @@ from preflight._stages import evidence
 from preflight._stages.fitting import Cluster, Remedy, room_on, verdict_on
 from preflight._stages.largest_batch import LargestBatch
 from preflight._stages.memory import record_peak
-from preflight._stages.script.loop_trials import LoopTrials
+from preflight._stages.script.trials import ScriptTrials
 
 _LEAST_HALVED = 4  # of a batch whose half gives the slope. BatchNorm refuses one sample
 
 
-def estimate_memory(run: Run, result: RunResult, trials: list[LoopTrials], machine: Machine, sink: EventSink) -> None:
+def estimate_memory(run: Run, result: RunResult, trials: list[ScriptTrials], machine: Machine, sink: EventSink) -> None:
     if run.memory is None:
         if machine.gpu_memory_gib or run.device.is_cuda:
             why = "a script's memory is estimated on the simulated GPU: set device: cuda and checks.simulate: always"
@@ -82,7 +82,7 @@ def _uncounted(run: Run, memory: GpuMemory, result: RunResult) -> tuple[str, ...
 class _Loader:
     """A loader's largest batch, at any size, through the script's own loop."""
 
-    def __init__(self, trials: LoopTrials, run: Run, seen: dict[str, Footprint]) -> None:
+    def __init__(self, trials: ScriptTrials, run: Run, seen: dict[str, Footprint]) -> None:
         self._trials, self._training, self._history = trials, seen.get("train"), run.history
         self.largest = LargestBatch(trials.data.batches)
         self.at = functools.cache(self._at)

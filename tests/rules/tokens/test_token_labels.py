@@ -63,7 +63,7 @@ def test_what_was_counted_is_judged_though_the_time_then_runs_out(monkeypatch):
     def run_out(*_):
         raise budget.OutOfTime
 
-    monkeypatch.setattr("preflight._stages.model.sweep", run_out)
+    monkeypatch.setattr("preflight._engine.generated.sweep", run_out)
     assert "also the pad token" in warning(check_language(collate_fn=by_id)).message
 
 

@@ -12,8 +12,10 @@ import torch
 
 from preflight._core import debug
 from preflight._core.words import listed
+from preflight._loop.generated import GeneratedLoop
+from preflight._loop.trial import TrialSpec
+from preflight._step.diagnose import Advice
 from preflight._step.failures import Cause, StepFailure
-from preflight._step.runner import StepRunner
 from preflight._step.wiring import Inputs, WiredStep, parameters_of
 from preflight._system.patch import patched
 from preflight._tensors.fields import children, pick
@@ -26,12 +28,6 @@ _AS_IN_TRAINING = "as your training loop does"
 
 
 @dataclass(frozen=True)
-class Advice:
-    problem: str
-    fix: str  # a sentence, and then the function's lines
-
-
-@dataclass(frozen=True)
 class _Value:
     code: str  # that gives it, in the step
     value: Any
@@ -41,21 +37,21 @@ _Sketch = tuple[str, list[str]]  # what is wrong, and the function's body
 
 
 def advise(
-    runner: StepRunner, split: str, batch: Any, failure: StepFailure | None = None, cause: Cause = "other"
+    loop: GeneratedLoop, split: str, batch: Any, failure: StepFailure | None = None, cause: Cause = "other"
 ) -> Advice | None:
     """Says what to write if the wiring explains a failure of every batch. Without one, the loss lacks its target."""
-    wired = runner.job.steps[split]
+    wired = loop.job.steps[split]
     if not isinstance(wired, WiredStep) or cause not in ("other", "shape"):
         return None
     if failure is None or failure.phase == "loss":
-        sketch = _sketch_by_running(runner, split, wired, batch, failure is None or _is_bad_call(failure))
+        sketch = _sketch_by_running(loop, split, wired, batch, failure is None or _is_bad_call(failure))
     else:
-        sketch = _sketch_for_model(runner.job.model, wired, batch, failure, cause)
+        sketch = _sketch_for_model(loop.job.model, wired, batch, failure, cause)
     if sketch is None:
         return None
     problem, body = sketch
     key = "step" if split == "train" else "val_step"
-    if runner.job.borrowed:
+    if loop.job.borrowed:
         how = f"pass {key}={key} in place of inputs and targets, with a function like this"
     else:
         how = f"set `{key}: FILE.py:{key}` in place of `inputs`, `targets` and `loss`, with a function like this"
@@ -95,17 +91,17 @@ def _sketch_for_model(model: Any, wired: WiredStep, batch: Any, failure: StepFai
     return None
 
 
-def _sketch_by_running(runner: StepRunner, split: str, wired: WiredStep, batch: Any, bad_call: bool) -> _Sketch | None:
+def _sketch_by_running(loop: GeneratedLoop, split: str, wired: WiredStep, batch: Any, bad_call: bool) -> _Sketch | None:
     sketches = []
 
     def probe(model: Any, moved: Any) -> None:
         sketches.append(_sketch_for_loss(model, wired, moved, bad_call))
 
-    with patched([(runner.step, "job", dataclasses.replace(runner.job, steps={split: probe}))]):
-        failure = runner.run(split, batch, 0)
-    runner.reset()
+    with patched([(loop.step, "job", dataclasses.replace(loop.job, steps={split: probe}))]):
+        failure = loop.try_batch(batch, TrialSpec(split, 0)).failure
+    loop.reset()
     if failure:  # the model itself cannot be run in this way
-        return _sketch_for_model(runner.job.model, wired, batch, failure, "shape")
+        return _sketch_for_model(loop.job.model, wired, batch, failure, "shape")
     return sketches[-1]
 
 

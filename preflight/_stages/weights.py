@@ -1,4 +1,4 @@
-"""Follow what a script's real steps do to its weights."""
+"""Follow what a run's real steps do to its weights."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from preflight._core import debug
 from preflight._data.split import Split
 from preflight._loop.callback import LoopCallback
 from preflight._loop.run import Run
-from preflight._loop.run_result import RunResult
 from preflight._stages import evidence
 from preflight._step.events import Event, Kind
 from preflight._step.movement import Movement, Stillness, trainable_in
@@ -27,7 +26,7 @@ class Weights(LoopCallback):
     def before(self, event: Event) -> None:
         if event.kind is Kind.OPTIMIZER_STEP:
             self._movement.before(event)
-        elif self._is_due(self._run.history.backwards):
+        elif self._is_due(self._stillness.backwards):
             with debug.suppress(Exception), self._aside():
                 self._stillness.compare()
 
@@ -41,13 +40,13 @@ class Weights(LoopCallback):
                 if self._is_due(self._stillness.backwards - 1):
                     self._trainable |= trainable_in(run.parameters.values(), run.updates.optimizers)
 
-    def evidence(self, train: Split, result: RunResult) -> evidence.WeightsWatched:
+    def evidence(self, train: Split, is_finished: bool) -> evidence.WeightsWatched:
         run, history = self._run, self._run.history
         trainable = self._trainable | trainable_in(run.parameters.values(), run.updates.optimizers)
         watched = evidence.WeightsWatched(
             train, run.parameters, run.updates.optimizers, self._movement.moves, trainable
         )
-        watched.is_whole_run = result.is_finished and history.jumped_at is None
+        watched.is_whole_run = is_finished and history.jumped_at is None
         has_losses = bool(history.losses) and all(math.isfinite(loss) and loss != 0 for loss in history.losses)
         watched.has_signal = has_losses and not self._stillness.has_gradient
         # An optimizer that was built and has not stepped is a fault of the order, or is still accumulating.

@@ -1,4 +1,4 @@
-"""Watch a script's first real steps for what its loss asks of its model."""
+"""Watch a run's first real steps for what its loss asks of its model."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import sys
 import traceback
 from collections import Counter, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -17,8 +17,7 @@ from preflight._loop.calls import Call
 from preflight._loop.loader_iterator import LoaderIterator, Source
 from preflight._loop.networks import users_frames
 from preflight._loop.run import Run
-from preflight._ranks.group import world_size
-from preflight._ranks.solo import NoCollectives
+from preflight._ranks.solo import alone
 from preflight._stages.supervision import MOST_WATCHED, Supervision
 from preflight._step.events import Event, Kind
 from preflight._targets.arrays import Arrays, arrays_of
@@ -35,9 +34,13 @@ _TRAINER_METHODS = ("train", "fit")  # in `Trainer(...).train()`, no variable of
 class TargetTracer(LoopCallback):
     kinds = frozenset({Kind.BACKWARD})
 
-    def __init__(self, run: Run, as_a_stage: Around, probes: bool = True) -> None:
-        """`as_a_stage` encloses work in the middle of the script, and keeps a failure of it from the script."""
-        self._run, self._as_a_stage, self._probes = run, as_a_stage, probes
+    def __init__(self, run: Run, as_a_stage: Around, roots: Callable[[], dict[str, Any]], probes: bool = True) -> None:
+        """`as_a_stage` encloses work in the middle of the script, and keeps a failure of it from the script.
+
+        `roots` gives the objects among which a tokenizer may be. Without `probes`, only `finish` probes the model.
+        """
+        self._run, self._as_a_stage, self._roots, self._probes = run, as_a_stage, roots, probes
+        self._last_backward = run.history.backwards + _MOST_BACKWARDS
         self.supervision = Supervision(run.device)
         self.source: Source | None = None  # of the batches that the watched steps took
         self._watch = Watch(self._aside)
@@ -45,10 +48,10 @@ class TargetTracer(LoopCallback):
         self._ahead: deque[tuple[Source, Arrays]] = deque(maxlen=_MOST_AHEAD)
         self._calls: Counter[Hashable] = Counter()
         self._watched = 0
-        self._is_over = False
+        self.is_over = False
 
     def batch_is_given(self, iterator: LoaderIterator, batch: Any) -> None:
-        if self._is_over or iterator.source.role == "val" or self.source not in (None, iterator.source):
+        if self.is_over or iterator.source.role == "val" or self.source not in (None, iterator.source):
             return
         aside = self._aside() if self._run.is_own_thread() else contextlib.nullcontext()
         with debug.suppress(Exception), aside:
@@ -60,17 +63,18 @@ class TargetTracer(LoopCallback):
     def call_begins(self, call: Call) -> None:
         if self._probes and self.supervision.is_probe_due and self._hooks is None:
             with self._as_a_stage():  # here the script's own autocast is in force, and the model is where it trains
-                self._probe()
-        if self._is_over:
+                self.supervision.probe(alone, self._run.history.batch_cost)
+        if self.is_over:
             return
         policy = self._run.policy
-        if (policy.is_replaying and not policy.is_in_first_steps()) or self._run.history.backwards >= _MOST_BACKWARDS:
+        if (
+            policy.is_replaying and not policy.is_in_first_steps()
+        ) or self._run.history.backwards >= self._last_backward:
             self._end()
         elif torch.is_grad_enabled() and not call.is_evaluation:
             self._calls[call.site] += 1
             if self._calls[call.site] > _MOST_REPEATS:
-                self._unhook()
-                self._watch.take()
+                self.forget_step()
             if self._hooks is None and self.supervision.may_learn_from(self._batches()):
                 self._hooks = contextlib.ExitStack()
                 self._hooks.enter_context(self._watch.watching())
@@ -85,20 +89,22 @@ class TargetTracer(LoopCallback):
         bounds = [*run.watch.bounds, *(run.watch.trace.bounds if run.watch.trace else ())]
         loader = run.iterator.loader if run.iterator else None
         with self._as_a_stage():
-            roots = {name: getattr(loader, name, None) for name in ("collate_fn", "dataset")} | scripts_variables()
+            roots = {name: getattr(loader, name, None) for name in ("collate_fn", "dataset")} | self._roots()
             self.supervision.learn(seen, batches, _size_of(run.iterator), roots, bounds)
         if self.supervision.has_learnt_all or self._watched == MOST_WATCHED:
             self._end()
 
-    def finish(self) -> None:
-        """Stop watching a script that has ended, and probe its model if it called none after the watched step."""
+    def forget_step(self) -> None:
+        """Drop what has been seen of calls that no backward has followed."""
+        self._unhook()
+        self._watch.take()
+
+    def finish(self, step_cost: float) -> None:
+        """Stop watching, and probe the model if that is still due."""
         self._end()
         if self.supervision.is_probe_due:
             with self._run.device.active(), eagerly():
-                self._probe()
-
-    def _probe(self) -> None:
-        self.supervision.probe(_alone, self._run.history.batch_cost)
+                self.supervision.probe(alone, step_cost)
 
     def _batches(self) -> list[Arrays]:
         """Return those that the step may have taken, the latest first."""
@@ -111,9 +117,8 @@ class TargetTracer(LoopCallback):
             hooks.close()
 
     def _end(self) -> None:
-        self._is_over = True
-        self._unhook()
-        self._watch.take()
+        self.is_over = True
+        self.forget_step()
         self._ahead.clear()
 
     @contextlib.contextmanager
@@ -139,7 +144,3 @@ def _size_of(iterator: LoaderIterator | None) -> int | None:
     if iterator is None:
         return None
     return len(iterator.indices) if isinstance(iterator.indices, list | tuple) else iterator.loader.batch_size
-
-
-def _alone() -> contextlib.AbstractContextManager[Any]:
-    return NoCollectives() if world_size() > 1 else contextlib.nullcontext()
