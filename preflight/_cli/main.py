@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from preflight._cli import bench, init, rules, run, show, target
+from preflight._cli import bench, gpus, init, rules, run, show, target
 from preflight._core import debug
 from preflight._core.errors import ConfigError
 from preflight._core.words import printable
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (run, bench, show, init, rules):
+    for module in (run, bench, show, init, rules, gpus):
         summary = (module.__doc__ or "").partition(": ")[2].rstrip(".")
         command = commands.add_parser(module.__name__.rpartition(".")[2], help=summary, description=summary)
         module.add_arguments(command)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import re
 import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from preflight._core.errors import ConfigError
+from preflight._core.gpus import gpu_named
 from preflight._core.settings import Script
 
 if TYPE_CHECKING:
@@ -21,6 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", dest="is_module", action="store_true", help="the script is a module, as for python -m")
     parser.add_argument(
         "--set", metavar="KEY=VALUE", action="append", default=[], help="give a config key, such as device=cuda"
+    )
+    parser.add_argument(
+        "--gpu", metavar="NAME[xN]", help="check the job as on N such GPUs; `preflight gpus` lists them"
     )
     parser.set_defaults(script_args=[], resume_args=None)
 
@@ -51,12 +56,25 @@ def is_script(word: str) -> bool:
 def load(options: argparse.Namespace, full: bool = False) -> Config:
     from preflight._sources.config import load as loading
 
+    settings = [*_on_gpus(options.gpu), *options.set]
     if not options.is_module and not is_script(options.config):
         resuming = [] if options.resume_args is None else [f"resume_args={list(_words(options.resume_args))!r}"]
-        return loading.load(options.config, [*options.set, *options.overrides, *resuming], full)
+        return loading.load(options.config, [*settings, *options.overrides, *resuming], full)
     resume_args = None if options.resume_args is None else _words(options.resume_args)
     script = Script(options.config, options.is_module, (*options.overrides, *options.script_args), resume_args)
-    return loading.load_script(script, options.set, full)
+    return loading.load_script(script, settings, full)
+
+
+def _on_gpus(text: str | None) -> list[str]:
+    """Return the overrides that `--gpu` stands for."""
+    if text is None:
+        return []
+    counted = re.fullmatch(r"(.*\d[a-z-]*?)\s*[x×*]\s*(\d+)", text.strip(), re.IGNORECASE)
+    try:
+        gpu = gpu_named(counted[1] if counted else text)
+    except ValueError as error:
+        raise ConfigError(f"--gpu: {error}") from None
+    return ["device=cuda", f"machine.gpu={gpu.name}", *([f"machine.world_size={int(counted[2])}"] if counted else [])]
 
 
 def _words(text: str) -> tuple[str, ...]:

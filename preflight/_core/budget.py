@@ -147,6 +147,10 @@ def seconds_of(settings: Settings) -> tuple[float, float]:
     return min(checks.budget_s, deadline_s / 2), deadline_s
 
 
+def scale_of(settings: Settings) -> float:
+    return start_clock(*seconds_of(settings)).scale
+
+
 def start_clock(budget_s: float, deadline_s: float) -> Clock:
     return Clock(max(1.0, budget_s / Checks.budget_s), Deadline(budget_s), Deadline(deadline_s))
 

@@ -20,6 +20,7 @@ from preflight._core.words import shortened
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SHIPPED_DATASETS = _PACKAGE + "datasets.py"
+_DISPATCHING = ("/torch/_ops.py", "/torch/overrides.py")  # on the stack only because a mode is watching
 _STEP_FILES = {os.path.join(_PACKAGE, *parts) for parts in (("_loop", "generated.py"), ("_step", "training_step.py"))}
 _INSTALLED = tuple(
     os.path.join(folder, "")
@@ -215,6 +216,7 @@ def trimmed(frames: Iterable[Frame]) -> tuple[Frame, ...]:
         and not frame.file.startswith("<frozen")
         and frame.function not in ("_call_impl", "_wrapped_call_impl")
         and (frame.function != "inner" or is_users(frame.file))
+        and not frame.file.endswith(_DISPATCHING)
     ]
     return tuple(kept if len(kept) <= _MOST_FRAMES else kept[: _MOST_FRAMES // 2] + kept[-_MOST_FRAMES // 2 :])
 

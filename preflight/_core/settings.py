@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from preflight._core.finding import Finding
+from preflight._core.gpus import Gpu
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,11 @@ class Checks:
 
 @dataclass(frozen=True)
 class Machine:
+    gpu: Gpu | None = None
     gpu_memory_gib: float | None = None
     ram_gib: float | None = None
     shm_gib: float | None = None
+    disk_gib: float | None = None
     world_size: int | None = None
     sharding: str = "none"
     start_method: str | None = None

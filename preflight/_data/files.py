@@ -70,7 +70,7 @@ def files_of(
                 paths += [
                     p for p in listed_files(context.loader_parts.dataset, index) if os.path.abspath(p) not in opened
                 ]
-        if not (paths := list(dict.fromkeys(paths))):
+        if not (paths := list({os.path.abspath(path): path for path in paths}.values())):
             continue
         if arrays or model is None:
             with context.phase(DESCRIBING, index):

@@ -15,6 +15,7 @@ import torch
 from preflight._core.failure import Failure
 from preflight._core.settings import Machine
 from preflight._device.residents import Residents
+from preflight._hollow.mode import CANNOT_LEAVE_OUT, Hollow
 from preflight._tensors.fields import map_leaves
 
 HALF_DTYPES = {"bf16-mixed": torch.bfloat16, "fp16-mixed": torch.float16}
@@ -40,6 +41,14 @@ class Device:
     def __init__(self, name: str = "cpu") -> None:
         self.name = name
         self.is_cuda = name.startswith("cuda")
+        self.hollow = Hollow()
+
+    def allow_hollow(self, scale: float) -> None:
+        """Leave out work too large for a CPU, at this scale of the budget. Only for a process that is thrown away."""
+        self.hollow.enable(scale)
+
+    def set_replaying(self, is_replaying: bool) -> None:
+        """Take note of whether the last call of a network was replayed. Then no memory is counted."""
 
     def active(self) -> AbstractContextManager[Any]:
         """Return the context for all of the user's code that may name a device."""
@@ -111,8 +120,8 @@ class Device:
         return RefusalDetails()
 
     def needs_real_gpu(self, failure: Failure) -> bool:
-        """Return whether the code needed what a simulated GPU cannot give, so that the failure is not its fault."""
-        return False
+        """Return whether the code needed what only a real GPU can give, so that the failure is not its fault."""
+        return CANNOT_LEAVE_OUT in failure.text
 
     def stand_down(self) -> bool:
         """Stay lenient from now on. Returns whether that changes anything."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,11 +12,13 @@ from typing import Any
 
 import torch
 
+from preflight._core.gpus import gpu_named
+from preflight._core.settings import Machine
 from preflight._device.modes import GPU_DEVICE
 
-USUAL_MEMORY_GIB = 80  # where `machine` does not say: so much that no script turns itself down for it
+_USUAL_MEMORY_GIB = 80  # where `machine` does not say: so much that no script turns itself down for it
 _NAME = "simulated GPU"
-_CAPABILITY = 8, 0  # the first with bfloat16 and flash attention
+_USUAL_GPU = gpu_named("a100-80gb")  # the first with bfloat16 and flash attention
 _CHOOSING_MODULES = ("transformers.training_args", "accelerate.state", "fabric.accelerators.cuda")
 _CHOOSING_FUNCTIONS = (
     *("is_torch_bf16_gpu_available", "is_torch_tf32_available"),  # of Transformers
@@ -64,6 +67,11 @@ def chooses_a_device(frame: FrameType) -> bool:
     return module.endswith(_CHOOSING_MODULES) or frame.f_code.co_name in _CHOOSING_FUNCTIONS
 
 
+def insists_on_a_gpu(frame: FrameType) -> bool:
+    """Return whether code asks only to end the job if there is none."""
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("assert ")
+
+
 def for_users(count: int) -> Answers:
     """A library that heard these answers would go on to load its CUDA kernels, so only the user's own code does."""
     answers: dict[str, Any] = {"is_available": True, "is_bf16_supported": True, "is_initialized": True, "init": None}
@@ -71,11 +79,13 @@ def for_users(count: int) -> Answers:
     return {name: _always(answer) for name, answer in answers.items()}
 
 
-def for_all(memory_bytes: int) -> Answers:
+def for_all(machine: Machine) -> Answers:
     """Return the functions of `torch.cuda` that code calls once it has seen a tensor on the GPU."""
-    major, minor = _CAPABILITY
-    properties = SimpleNamespace(name=_NAME, major=major, minor=minor, total_memory=memory_bytes)
-    vars(properties).update(multi_processor_count=108, warp_size=32, is_integrated=0, is_multi_gpu_board=0)  # an A100's
+    gpu, memory_bytes = machine.gpu or _USUAL_GPU, int((machine.gpu_memory_gib or _USUAL_MEMORY_GIB) * 2**30)
+    name = f"{_NAME} {gpu.name.upper()}" if machine.gpu else _NAME
+    major, minor = gpu.capability
+    properties = SimpleNamespace(name=name, major=major, minor=minor, total_memory=memory_bytes)
+    vars(properties).update(multi_processor_count=gpu.processors, warp_size=32, is_integrated=0, is_multi_gpu_board=0)
     state = torch.zeros(16, dtype=torch.uint8)  # a seed and an offset. Random numbers come from the CPU's generator
     without_effect = (
         *("set_device", "set_device_index", "set_stream", "synchronize", "empty_cache", "ipc_collect"),
@@ -85,8 +95,8 @@ def for_all(memory_bytes: int) -> Answers:
     )
     counts = "memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved", "utilization"
     answers: dict[str, Any] = {
-        "get_device_capability": _CAPABILITY,
-        "get_device_name": _NAME,
+        "get_device_capability": gpu.capability,
+        "get_device_name": name,
         "get_device_properties": properties,
         "mem_get_info": (memory_bytes, memory_bytes),
         "get_memory_info": (memory_bytes, memory_bytes),

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from preflight._device.refusals import HALVES
 from preflight._tensors.fields import map_leaves, tensors_in
+from preflight._tensors.torch_internals import operation_name
 
 # On CUDA these reach cuDNN, whose kernel autocast runs in half precision.
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
@@ -40,16 +41,14 @@ def half_of_transform(name: str, args: Any) -> torch.dtype | None:
     return None
 
 
-def run_kernel(name: str, operation: Any, args: Any, kwargs: Any, on_gpu: bool) -> Any:
-    if name in _PRODUCTS:
+def run_kernel(operation: Any, args: Any, kwargs: Any) -> Any:
+    if (name := operation_name(operation)) in _PRODUCTS:
         dtypes = {tensor.dtype for tensor in tensors_in(args)}
         if len(dtypes) == 1 and (half := dtypes.pop()) in HALVES and "out" not in kwargs:
             out_dtype = next((value for value in args if isinstance(value, torch.dtype)), None)
             operands = [value for value in args if value is not out_dtype] if out_dtype else args
             result = _call_widened(operation.overloadpacket.default, operands, kwargs)
             return _cast(result, (torch.float32,), out_dtype or half)
-    if name == "histc" and on_gpu and not args[0].is_floating_point() and not kwargs:
-        return operation(args[0].double(), *args[1:]).to(args[0].dtype)
     try:
         return operation(*args, **kwargs)
     except NotImplementedError:

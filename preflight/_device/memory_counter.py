@@ -13,7 +13,7 @@ import torch
 from preflight._device.footprint import Footprint, Part, Phase
 from preflight._tensors.fields import storage_of, tensors_in
 from preflight._tensors.storage_map import StorageMap
-from preflight._tensors.torch_internals import DataDependentOutputException, TorchDispatchMode, operation_name
+from preflight._tensors.torch_internals import TorchDispatchMode, operation_name
 
 _BLOCK = 512  # CUDA's allocator rounds each size up to this
 _NEVER = 2**62  # later than any moment of a step
@@ -106,27 +106,13 @@ class MemoryCounter:
 class CountingKernels(TorchDispatchMode):
     """Tells a counter of what each kernel makes, and of what it reads that was there before, such as a teacher."""
 
-    def __init__(self, counter: MemoryCounter, guesses: bool = False) -> None:
-        """With `guesses`, code that branches on a fake tensor's value gets an answer instead of an error."""
+    def __init__(self, counter: MemoryCounter) -> None:
         super().__init__()
-        self._counter, self._guesses = counter, guesses
-        # A view of a real tensor is a fake one, with a storage of its own.
-        self._originals: StorageMap[torch.UntypedStorage] = StorageMap()
+        self._counter = counter
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = operation_name(operation)
-        try:
-            result = operation(*args, **(kwargs or {}))
-        except DataDependentOutputException:
-            is_number = name == "_local_scalar_dense" and args[0].dtype != torch.bool
-            if is_number and args[0].is_floating_point():
-                return 1.0  # a loss that is logged, or an optimizer's count of its steps
-            if not self._guesses:
-                raise
-            return 1 if is_number else False
-        if operation.is_view and name != "lift_fresh":
-            self._note_view(args[0], result)
-        elif name != "device":
+        name, result = operation_name(operation), operation(*args, **(kwargs or {}))
+        if not operation.is_view or name == "lift_fresh":
             if name not in _LOOK_UPS and name != "lift_fresh":
                 self._note_read(tensors_in(args))
             if not name.endswith("_"):
@@ -138,17 +124,10 @@ class CountingKernels(TorchDispatchMode):
         self._counter.hold(tensors_in(result))
         self._counter.tick()
 
-    def _note_view(self, base: torch.Tensor, result: Any) -> None:
-        view = next(tensors_in(result), base)
-        if type(view) is not type(base) and (own := storage_of(view)) is not None:
-            if (original := storage_of(base)) is not None and original is not own:
-                self._originals[own] = original
-
     def _note_read(self, given: Iterable[torch.Tensor]) -> None:
         for tensor in given:
             if (storage := storage_of(tensor)) is None or self._counter.knows(storage):
                 continue
-            storage = self._originals.get(storage, storage)
-            if not self._counter.knows(storage) and tensor.numel() * tensor.element_size() >= storage.nbytes():
+            if tensor.nbytes >= storage.nbytes():
                 self._counter.add(storage)
                 self._counter.label(storage, Part.PARAMETERS)

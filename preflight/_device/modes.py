@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from dataclasses import dataclass, field
 from types import FrameType
@@ -14,9 +15,21 @@ from preflight._core.failure import is_users, users_line
 from preflight._device import fused, halves, refusals
 from preflight._device.refusals import Refusal
 from preflight._device.residents import Residents
+from preflight._device.shortcuts import Shortcuts
 from preflight._device.tags import GPU, HOST, UNKNOWN, Tag, Tags
+from preflight._hollow.kernels import kernel_of
+from preflight._hollow.mode import Hollow
 from preflight._tensors.fields import storage_of, tensors_in
-from preflight._tensors.torch_internals import TorchDispatchMode, as_kernel, default_device, operation_name
+from preflight._tensors.marks import is_made_up
+from preflight._tensors.torch_internals import (
+    TorchDispatchMode,
+    as_kernel,
+    decomposed,
+    default_device,
+    operation_name,
+    without_dispatch_modes,
+    without_function_modes,
+)
 
 GPU_DEVICE = torch.device("cuda", 0)
 _ANSWERS = {"device": GPU_DEVICE, "is_cuda": True, "is_cpu": False}
@@ -32,6 +45,7 @@ _BETWEEN = ("__torch_function__", "handle_torch_function")
 class SimulationState:
     """What the modes and the patches share."""
 
+    hollow: Hollow
     tags: Tags = field(default_factory=Tags)
     entered: int = 0
     suspended: bool = False
@@ -47,9 +61,10 @@ class SimulationState:
     touched: bool = False
     refusal: Refusal | None = None
     residents: Residents = field(init=False)
+    shortcuts: Shortcuts = field(init=False)
 
     def __post_init__(self) -> None:
-        self.residents = Residents(self.tags)
+        self.residents, self.shortcuts = Residents(self.tags), Shortcuts(self.tags, self.hollow)
 
     def is_on_gpu(self, tensor: torch.Tensor) -> bool:
         """Return whether a tensor is, or may be, on the GPU."""
@@ -122,7 +137,10 @@ class Calls(TorchFunctionMode):
         self._simulation.transform_dtype = halves.half_of_transform(name, args)
         if self._simulation.fuses:
             function, args, kwargs = fused.as_on_cuda(function, args, kwargs)
-        result = halves.call(name, function, args, kwargs)
+        if self._simulation.in_backward or self._simulation.lenient:
+            result = halves.call(name, function, args, kwargs)
+        else:
+            result = self._simulation.shortcuts.call(name, function, args, kwargs, given, tag)
         if name in ("_pack_padded_sequence", "_pad_packed_sequence"):
             self._tags.set(result[1], HOST)
         return self._placed(result, tag, given) if tag and isinstance(result, torch.Tensor) else result
@@ -164,7 +182,9 @@ class Calls(TorchFunctionMode):
         if any(storage is storage_of(source) for source in sources):
             if self._tags.of(result) == tag or (tag == UNKNOWN and self._tags.of(result) == GPU):
                 return result
-            result = result.clone()
+            is_plain = self._simulation.shortcuts.are_open("clone", [result]) and not is_made_up(result)
+            with without_dispatch_modes() if is_plain else contextlib.nullcontext():
+                result = result.clone()
         if self._simulation.residents.is_on:
             self._simulation.residents.after_move(sources, result, tag)
         self._tags.set(result, tag, users_line(sys._getframe()) if tag == HOST else None)
@@ -177,19 +197,33 @@ class Kernels(TorchDispatchMode):
         self._simulation, self._tags = simulation, simulation.tags
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        simulation, tags, kwargs, name = self._simulation, self._tags, kwargs or {}, operation_name(operation)
-        if simulation.suspended or (operation.is_view and name != "lift_fresh"):
-            return operation(*args, **kwargs)
+        name = operation_name(operation)
+        with without_function_modes():
+            if operation.is_view and kernel_of(operation).is_composite:  # such as `to`, which may copy
+                return decomposed(operation, args, kwargs or {}, self)
+            if self._simulation.suspended or (operation.is_view and name != "lift_fresh"):
+                return operation(*args, **kwargs or {})
+            return self._follow(name, operation, args, kwargs or {})
+
+    def _follow(self, name: str, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        simulation, tags = self._simulation, self._tags
         given = list(tensors_in((args, kwargs)))
-        found = {tags.of(tensor) for tensor in given if tensor.ndim or tags.of(tensor) != HOST or len(given) == 1}
+        places = [tags.of(tensor) for tensor in given]
+        found = {
+            tag for tensor, tag in zip(given, places, strict=True) if tag is not HOST or tensor.ndim or len(given) == 1
+        }
         if GPU in found:
             simulation.touched = True
             if not simulation.in_backward and not _MOVES_ITS_OWN.intersection(simulation.calls):
-                simulation.refuse(refusals.of_kernel(name, operation, args, kwargs, tags))
+                if HOST in places or refusals.may_lack_a_kernel(name):
+                    simulation.refuse(refusals.of_kernel(name, operation, args, kwargs, tags))
                 simulation.refuse(refusals.of_transform(name, args, simulation.transform_dtype))
         device = kwargs.get("device")
         on_host = kwargs | {"device": "cpu"} if is_gpu(device or "") else kwargs
-        result = halves.run_kernel(name, operation, args, on_host, on_gpu=found != {HOST})
+        if name == "histc" and found != {HOST} and not args[0].is_floating_point() and not kwargs:  # only CUDA has it
+            result = operation(args[0].double(), *args[1:]).to(args[0].dtype)
+        else:
+            result = operation(*args, **on_host)
         if simulation.in_backward:
             tag = UNKNOWN
         elif is_gpu(device or "") or GPU in found:

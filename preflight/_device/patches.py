@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from preflight._core.failure import is_users, users_line
+from preflight._core.settings import Machine
 from preflight._device import driver
 from preflight._device.modes import Calls, SimulationState, is_gpu
 from preflight._device.tags import HOST, UNKNOWN
@@ -24,12 +25,12 @@ _ASKS_WHERE = ("prim::is_cuda", "prim::is_cpu", "prim::type")
 _TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
 
-def stand_ins(simulation: SimulationState, memory_bytes: int, count: int) -> Iterator[Patch]:
+def stand_ins(simulation: SimulationState, machine: Machine, count: int) -> Iterator[Patch]:
     def is_told(frame: FrameType) -> bool:
         if is_users(frame.f_code.co_filename) or (simulation.shows_to_frameworks and driver.chooses_a_device(frame)):
             return True
         simulation.denied.add(str(frame.f_globals.get("__name__")).partition(".")[0])
-        return False
+        return simulation.shows_to_frameworks and driver.insists_on_a_gpu(frame)
 
     def standing_in(owner: Any, name: str, pretend: Callable[..., Any], users_only: bool = False) -> Patch:
         real: Any = getattr(owner, name, None)  # the rule that needs a missing one says so
@@ -58,7 +59,7 @@ def stand_ins(simulation: SimulationState, memory_bytes: int, count: int) -> Ite
     for owner in (torch.cuda, torch.accelerator):
         for answers, users_only in (
             (driver.for_users(count), True),
-            (driver.for_all(memory_bytes), owner is not torch.cuda),
+            (driver.for_all(machine), owner is not torch.cuda),
         ):
             for name in answers.keys() & vars(owner).keys():
                 yield standing_in(owner, name, answers[name], users_only)

@@ -28,6 +28,9 @@ class RealGpu(Device):
         super().__init__(name)
         self._index = index
 
+    def allow_hollow(self, scale: float) -> None:
+        """Do nothing: a real GPU does all the work."""
+
     def active(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self._index) if self.is_made_current else contextlib.nullcontext()
 

@@ -27,6 +27,7 @@ _NO_INTEGERS = {
 _NO_HALVES = {"igamma", "igammac", "histc", "_ctc_loss", "polar"}
 _TRANSFORMS = {"_fft_r2c", "_fft_c2c", "_fft_c2r"}
 _NO_KERNEL = {"histogram", "_histogramdd_bin_edges", "_histogramdd_from_bin_tensors", "to_mkldnn", "_spdiags"}
+_SOMETIMES_MISSING = _NO_INTEGERS | _NO_HALVES | _NO_KERNEL
 _HOST_ARGUMENT = {"_pack_padded_sequence": "lengths", "tensor_split": "tensor_indices_or_sections"}
 _HOST_METHODS = {"apply_", "map_", "map2_", "pin_memory"}
 HALVES = (torch.float16, torch.bfloat16)
@@ -38,6 +39,10 @@ class Refusal:
     fix: str | None = None
     stray: torch.Tensor | None = None
     raised_as: type[Exception] = RuntimeError  # the user's code may catch it
+
+
+def may_lack_a_kernel(name: str) -> bool:
+    return name.rstrip("_") in _SOMETIMES_MISSING
 
 
 def of_kernel(name: str, operation: Any, args: Any, kwargs: Any, tags: Tags) -> Refusal | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +19,6 @@ class Residents:
     def __init__(self, tags: Tags) -> None:
         self.counter, self._tags = MemoryCounter(), tags
         self.is_on = False
-        self.on_growth: Callable[[], None] = lambda: None
 
     def take_network(self, network: torch.nn.Module) -> None:
         """Count what a network that is being called has on the GPU."""
@@ -36,7 +34,6 @@ class Residents:
             inputs = {id(storage_of(tensor)) for tensor in given}
             self.counter.hold(tensor for tensor in tensors_in(result) if id(storage_of(tensor)) not in inputs)
             self.counter.tick()
-            self.on_growth()
 
     def after_move(self, sources: list[torch.Tensor], result: torch.Tensor, tag: Tag) -> None:
         if tag == GPU:

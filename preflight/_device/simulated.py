@@ -12,17 +12,24 @@ import torch
 
 from preflight._core import debug
 from preflight._core.failure import Failure
-from preflight._device import pretrained
+from preflight._core.settings import Machine
+from preflight._device import halves, pretrained
 from preflight._device.autocast import cuda_autocast
 from preflight._device.device import Device, RefusalDetails
-from preflight._device.driver import USUAL_MEMORY_GIB
+from preflight._device.libraries import stand_in_for_libraries
 from preflight._device.modes import GPU_DEVICE, Calls, Kernels, SimulationState
 from preflight._device.patches import SEEN_THROUGH, stand_ins
 from preflight._device.tags import GPU
+from preflight._hollow.mode import Hollow
 from preflight._system.patch import patched
 from preflight._tensors.fields import storage_of
 from preflight._tensors.objects import reachable, tidy_path
-from preflight._tensors.torch_internals import flex_attention_on_any_device, foreach_by_default
+from preflight._tensors.torch_internals import (
+    flex_attention_on_any_device,
+    foreach_by_default,
+    mend_dispatch_keys,
+    passing_higher_order,
+)
 
 _MOST_OBJECTS = 200_000  # enough for a model of ten thousand layers, each with its dozen tables of hooks
 _ASKED_THE_DRIVER = re.compile(
@@ -36,11 +43,13 @@ _WANTS_A_GPU = re.compile(r"\b(GPUs?|CUDA|supported device)\b(?!:)", re.IGNORECA
 class SimulatedGpu(Device):
     simulated = True
 
-    def __init__(self, name: str, memory_gib: float | None = None, count: int = 1) -> None:
+    def __init__(self, name: str, machine: Machine | None = None, count: int = 1) -> None:
         super().__init__(name)
-        self._simulation = SimulationState()
-        self._patches = list(stand_ins(self._simulation, int((memory_gib or USUAL_MEMORY_GIB) * 2**30), count))
+        self.hollow = Hollow(halves.run_kernel)
+        self._simulation = SimulationState(self.hollow)
+        self._patches = list(stand_ins(self._simulation, machine or Machine(), count))
         self.residents = self._simulation.residents
+        self.hollow.stands_for_gpu = True
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -48,14 +57,24 @@ class SimulatedGpu(Device):
         with contextlib.ExitStack() as stack:
             if not simulation.entered:
                 simulation.refusal = None
-                stack.enter_context(patched([*self._patches, *flex_attention_on_any_device()]))
+                stack.callback(mend_dispatch_keys)  # the hollow tensors' mode may outlast autocast's guard
+                stack.enter_context(patched([*self._patches, *flex_attention_on_any_device(), passing_higher_order()]))
                 stack.enter_context(cuda_autocast(simulation.is_on_gpu))
                 stack.enter_context(pretrained.placed_by(self._take_as_loaded))
+                stack.enter_context(self.hollow.engaged())
                 stack.enter_context(Calls(simulation))
                 if not simulation.lenient:
                     stack.enter_context(Kernels(simulation))
             stack.enter_context(patched([(simulation, "entered", simulation.entered + 1)]))
             yield
+
+    def allow_hollow(self, scale: float) -> None:
+        if not self.hollow.is_enabled:
+            stand_in_for_libraries(self.hollow)
+        super().allow_hollow(scale)
+
+    def set_replaying(self, is_replaying: bool) -> None:
+        self._simulation.shortcuts.is_replaying = is_replaying
 
     def show_to_frameworks(self) -> None:
         """Let a framework find this GPU. It remembers the answer, so this is only for a process that is thrown away."""
@@ -105,7 +124,11 @@ class SimulatedGpu(Device):
         return RefusalDetails(refusal.fix, next(held, None), self._simulation.tags.made_at(refusal.stray))
 
     def needs_real_gpu(self, failure: Failure) -> bool:
-        if SEEN_THROUGH in failure.text or _ASKED_THE_DRIVER.search(failure.text):
+        if (
+            super().needs_real_gpu(failure)
+            or SEEN_THROUGH in failure.text
+            or _ASKED_THE_DRIVER.search(failure.text_with_cause)
+        ):
             return True
         # A library that asked for a GPU, and was told the truth, may refuse to go on.
         file = failure.frames[-1].file if failure.frames else ""

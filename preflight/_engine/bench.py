@@ -17,7 +17,6 @@ from preflight._data.batches import Batches
 from preflight._data.files import files_of
 from preflight._data.split import Split
 from preflight._device.device import Device
-from preflight._device.meta import has_meta_weights
 from preflight._engine.generated import start_loop
 from preflight._engine.pipeline import Shield, unshielded
 from preflight._loop.trial import TrialSpec
@@ -28,6 +27,7 @@ from preflight._stages.loader import compare_with_step, record_rates, report_fai
 from preflight._stages.throughput import parts
 from preflight._stages.throughput.measure import Iteration, iterate
 from preflight._stages.throughput.tune import tune
+from preflight._step.copies import has_meta_weights
 from preflight._step.job import Job
 from preflight._system import host
 
@@ -169,6 +169,9 @@ def _step_s(job: Job, device: Device, sink: EventSink, formed: Any, deadline: De
             )
             if failure:
                 sink.observe(evidence.TimingFailed(failure))
+                return None
+            if device.hollow.has_left_out:
+                sink.skip("input-bound", "the step is too large to be timed on this CPU")
                 return None
             times.append(seconds)
     return float(np.median(times[2:]))

@@ -8,19 +8,21 @@ from preflight._core.event_sink import Activity, EventSink
 from preflight._core.failure import Failure
 from preflight._core.words import size
 from preflight._device.device import Device
-from preflight._device.meta import has_meta_weights, weight_bytes
 from preflight._engine.judge import inside_the_loop, isolated, watchers_of
 from preflight._loop.callback import LoopCallback
 from preflight._loop.generated import GeneratedLoop
+from preflight._loop.trial import TrialRecord
 from preflight._stages import evidence
 from preflight._stages.data import DataChecks
 from preflight._stages.generated_trials import GeneratedTrials
+from preflight._stages.left_out import record_left_out
 from preflight._stages.measure_memory import measure_memory
 from preflight._stages.memory import estimate_memory
 from preflight._stages.sweep import sweep
 from preflight._stages.target_tracer import TargetTracer
 from preflight._stages.unstepped import check_without_model
 from preflight._stages.weights import Weights
+from preflight._step.copies import has_meta_weights, weight_bytes
 from preflight._step.job import Job
 from preflight._step.parts import all_networks
 from preflight._tensors.torch_internals import is_compiled
@@ -28,14 +30,12 @@ from preflight._tensors.torch_internals import is_compiled
 
 def check_model(job: Job, device: Device, data: list[DataChecks], deadline: Deadline, sink: EventSink) -> float | None:
     """Returns the seconds that one training step takes, if that was measured."""
-    is_meta = has_meta_weights(networks := all_networks(job))
-    if is_meta:
-        what = f"the model's {size(weight_bytes(networks))} of weights were not allocated"
-        sink.skip("step", f"{what}, so no check that needs their values was run")
+    if has_meta_weights(all_networks(job)):
+        sink.skip("step", "the model's weights are on the meta device, so no check that needs their values was run")
         with device.lenient(), device.active():
             job = job.with_optimizers()
         estimate_memory(job, device, [checks.batches for checks in data], sink)
-    if is_meta or (loop := start_loop(job, device, sink)) is None:
+    if has_meta_weights(all_networks(job)) or (loop := start_loop(job, device, sink)) is None:
         for checks in data:
             check_without_model(checks, deadline)
         return None
@@ -68,6 +68,7 @@ class _LoopCheck:
         self._loop, self._data, self._deadline, self._sink = loop, data, deadline, sink
         self._opened: list[GeneratedTrials] = []
         self._watchers: list[LoopCallback] = []
+        self._on_few_rows = TrialRecord()
         self._taught: list[evidence.Evidence] = []
 
     def run(self) -> float | None:
@@ -80,6 +81,7 @@ class _LoopCheck:
             for trials in reversed(opened):
                 self._sweep(trials, self._deadline if trials is opened[0] else budget.SWEEPING_VAL.of(self._deadline))
         finally:  # judged last, when it is known which samples fail a step, and also where the time has run out
+            record_left_out(self._loop.device.hollow, self._data, self._on_few_rows, self._sink)
             for found in self._taught:
                 self._sink.observe(found)
         if any(map(is_compiled, self._loop.run.names)):
@@ -116,13 +118,16 @@ class _LoopCheck:
         if trials.split.name != "train":
             return trials.run_in_a_row(updates=False)
         weights, self._watchers = Weights(loop.run), watchers_of(loop.run)
+        if loop.device.hollow.is_triggered:
+            with loop.undoing_updates():
+                self._on_few_rows = trials.compute_few_rows()
         try:
             with loop.undoing_updates() as can_undo:
                 has_passed = trials.run_in_a_row(_will_update(loop, can_undo, sink), [weights, *self._watchers])
                 sink.observe(evidence.Updated(loop.job, loop.device, can_undo, sink))
         finally:  # the first update tells, though there be no time for a second
             if loop.step.trains_on("train"):
-                sink.observe(weights.evidence(trials.split, is_finished=False))
+                sink.observe(weights.evidence(trials.split, False, self._on_few_rows.moves))
         if has_passed and loop.step.trains_on("train") and loop.step.has_loss:
             with isolated("supervision", sink):
                 self._taught = self._trace_targets(trials)

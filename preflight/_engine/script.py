@@ -23,10 +23,11 @@ from preflight._engine.script_resume import rehearse_preemption
 from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call
 from preflight._loop.forecast import complete_rates
-from preflight._loop.hollow_saves import HollowSaves
 from preflight._loop.run_result import RunResult
+from preflight._loop.trial import TrialRecord
 from preflight._stages import evidence, reading
 from preflight._stages.data import DataChecks
+from preflight._stages.left_out import record_left_out
 from preflight._stages.loader import check_loader, compare_with_step
 from preflight._stages.pictures import record_pictures
 from preflight._stages.profile import record_profile
@@ -65,9 +66,9 @@ class ScriptCheck(LoopCallback):
         self._stack = contextlib.ExitStack()
         self._run.callbacks += [self, self._loaders, LookupLog(self._run)]
         self._run.callbacks += watchers_of(self._run)
+        self._on_few_rows = TrialRecord()
         self._learning = Learning(self._run, sink)
-        if launch.containment.method != "allow":  # or a real file might get holes
-            self._run.callbacks.append(HollowSaves(self._run))
+        self._run.saves.leaves_replayed_out = launch.containment.method != "allow"  # or a real file might get holes
 
     def run(self) -> None:
         run, sink = self._run, self._sink
@@ -169,7 +170,7 @@ class ScriptCheck(LoopCallback):
             return
         with core(Core.TRIALS, sink):
             result = self._judge_the_run(result, self._try_the_loaders(result))
-        if not run.history.is_real and not sink.standing.has_any_failed:
+        if not run.history.is_real and run.history.left_out_from is None and not sink.standing.has_any_failed:
             left_out = "divergence, or a crash that needs true values, was not looked for"
             sink.skip("real steps", f"{left_out} after step {run.history.made_up_from:,}; checks.real_steps sets that")
         with isolated("checkpoint", sink), core(Core.RESUMING, sink):
@@ -227,6 +228,8 @@ class ScriptCheck(LoopCallback):
                 if trials.loop.obstacle:
                     sink.skip("trials", f"{split.name}: not all of its unusual samples were stepped: {trials.obstacle}")
                 if split.name == "train":
+                    if run.device.hollow.is_triggered:
+                        self._on_few_rows = trials.compute_few_rows()
                     sink.observe(trials.called())
                 # Slow reads left the run few real steps, and the scan has the samples for many.
                 if split.records.has_saved_reads and len(seen.stepped) < split.records.scanned:
@@ -262,7 +265,10 @@ class ScriptCheck(LoopCallback):
             sink.skip("script", f"it was run only to step {result.moment.step:,}: {result.reason}")
         if run.is_reported_by_rank_0:
             return result
-        self._learning.judge(train, self._loaders.seen, result)
+        record_left_out(
+            run.device.hollow, [seen.data for seen in self._loaders.seen if seen.data], self._on_few_rows, sink
+        )
+        self._learning.judge(train, self._loaders.seen, result, self._on_few_rows.moves)
         with isolated("device-memory", sink), contextlib.ExitStack() as stack:
             for each in trials:
                 stack.callback(each.close)

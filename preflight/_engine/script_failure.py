@@ -32,7 +32,7 @@ def report_failure(launch: Launch, run: Run, result: RunResult, split: Split, is
         return None  # the scan has named the samples
     has_jumped = history.jumped_at is not None and not result.was_real and result.doing in _MAY_COME_OF_A_JUMP
     if result.doubt == "values" or (result.doubt == "unconfirmed" and has_jumped):
-        return f"{what}, which may come of the replayed values or the jumped steps, and so could not be verified"
+        return f"{what}, which may come of the made-up values or the jumped steps, and so could not be verified"
     found = result.diagnosis
     may_be_of_the_watch = result.was_watched and not is_repeated and (found is None or found.cause == "other")
     is_in_a_step = result.doing in _IN_A_STEP or failure.how == "nonfinite"

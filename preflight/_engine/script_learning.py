@@ -13,6 +13,7 @@ from preflight._loop.run_result import RunResult
 from preflight._stages.script.loaders import SeenLoader
 from preflight._stages.target_tracer import TargetTracer, scripts_variables
 from preflight._stages.weights import Weights
+from preflight._step.movement import Moves
 
 
 class Learning:
@@ -25,17 +26,17 @@ class Learning:
         )
         run.callbacks += [self._target_tracer, self._weights]
 
-    def judge(self, train: Split, loaders: list[SeenLoader], result: RunResult) -> None:
+    def judge(self, train: Split, loaders: list[SeenLoader], result: RunResult, on_few_rows: list[Moves]) -> None:
         """Give the rules the evidence, once the run and its trials are over."""
         run, sink, supervision = self._run, self._sink, self._target_tracer.supervision
         if run.history.backwards:
             with isolated("weights", sink), budget.overtime():
-                sink.observe(self._weights.evidence(train, result.is_finished))
+                sink.observe(self._weights.evidence(train, result.is_finished, on_few_rows))
         if threading.current_thread() is not threading.main_thread():
             sink.skip("supervision", "the script did not come back")
             return
         with isolated("supervision", sink):
-            self._target_tracer.finish(run.history.batch_cost)
+            self._target_tracer.finish(run.history.full_batch_cost)
             if not supervision.has_watched:
                 sink.skip("supervision", "no backward was seen to follow a call of a network")
                 return

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from torch.distributions import Distribution
 from torch.nn import functional
 
 from preflight._core.failure import is_users
@@ -84,7 +85,8 @@ class Calls:
                     return self._outermost(module, functools.partial(module_call, module), args, kwargs)
             output = call_module(module, *args, **kwargs)
             if self.is_inside and has_forward_hooks(module):
-                self.replayer.note_hooked(module, args, kwargs, output)
+                with self._host.unwatched():
+                    self.replayer.note_hooked(module, args, kwargs, output)
             return output
 
         with self._stack, patched([(*MODULE_CALL, module_call), (*BACKWARD_ENTRY, self._backward(run_backward))]):
@@ -94,6 +96,8 @@ class Calls:
         self.replayer.forget()
         if "grad" not in vars(torch.nn.Parameter):
             self._stack.enter_context(self.gradients.offered())
+            # A distribution would check made-up values, which takes longer than to sample from it.
+            self._stack.enter_context(patched([(Distribution, "_validate_args", False)]))
             self._stack.enter_context(patched(map(self._wanting_a_gradient, ("retain_grad", "register_hook"))))
 
     def end_step(self) -> None:

@@ -1,4 +1,4 @@
-"""Whether a failure may rest on the values that replay makes up, or on the steps that a jump leaves out."""
+"""Whether a failure may rest on made-up values, or on the steps that a jump leaves out."""
 
 from __future__ import annotations
 
@@ -15,18 +15,21 @@ from preflight._core.failure import is_users
 from preflight._loop.history import History
 from preflight._loop.places import place_of, statements_at, tree_of
 from preflight._loop.run_result import Doing, Doubt
+from preflight._step.diagnose import Diagnosis
 from preflight._tensors.objects import attributes
 
 # A line that raises one of these is wrong whatever the values are, and whichever way it was reached.
 _WRONG_CODE = (AttributeError, TypeError, NameError, ImportError, SyntaxError)
 _OF_THE_RANK = re.compile(r"rank|master|is_(local_)?main|main_process|global_zero", re.IGNORECASE)
 _WRITING = re.compile(r"open\(.*'[wax]b?\+?'|\.(save\w*|to_csv|to_json|to_parquet|write_text|write_bytes)\(")
+_NO_FOLDER = "Parent directory"  # of torch.save, which raises a plain RuntimeError
+_MAY_MAKE_A_FOLDER = re.compile(r"dir|folder|save_|copytree|writer", re.IGNORECASE)
 _NUMBERS = (float, np.floating, np.ndarray, torch.Tensor)
 
 
 def doubt_about(error: BaseException, doing: Doing, history: History, was_steered: bool) -> Doubt:
     """`was_steered`: evaluation was made to improve, so that what waits for a good score has had its chance."""
-    if history.is_real:
+    if history.true_until is None:
         return "none"
     places = list(traceback.walk_tb(error.__traceback__))
     own = [(frame, line) for frame, line in places if is_users(frame.f_code.co_filename)]
@@ -37,9 +40,15 @@ def doubt_about(error: BaseException, doing: Doing, history: History, was_steere
         return "unconfirmed" if was_steered and not has_jumped else "values"
     if isinstance(error, FileNotFoundError) and doing != "saving" and not _is_writing(own):
         return "values" if has_jumped or _has_a_save_that_never_ran(own, history) else "unconfirmed"
-    if isinstance(error, _WRONG_CODE) or doing == "scheduler":
+    if isinstance(error, _WRONG_CODE) or doing == "scheduler" or (doing == "saving" and _lacks_its_folder(error, own)):
         return "none"
     return "unconfirmed"
+
+
+def doubt_about_hollow(error: BaseException, diagnosis: Diagnosis | None, has_steered: bool) -> Doubt:
+    """Judge a failure inside a hollow step. `has_steered`: a made-up value has decided on a branch or a shape in it."""
+    is_proven = diagnosis is not None and diagnosis.cause in ("range", "dtype", "device")
+    return "values" if has_steered and not is_proven and not isinstance(error, _WRONG_CODE) else "none"
 
 
 def is_in_a_branch_on_rank(frames: Iterable[FrameType]) -> bool:
@@ -103,6 +112,13 @@ def _is_writing(own: list[tuple[FrameType, int]]) -> bool:
         return False
     calls = (node for node in ast.walk(tree_of(own[-1][0])) if isinstance(node, ast.Call) and node.lineno == own[-1][1])
     return any(_WRITING.search(ast.unparse(call)) for call in calls)
+
+
+def _lacks_its_folder(error: BaseException, own: list[tuple[FrameType, int]]) -> bool:
+    """Return whether a save has no folder to go to, in a script that makes none and so cannot have missed doing so."""
+    is_missing = isinstance(error, FileNotFoundError) or _NO_FOLDER in str(error)
+    calls = (node for frame, _ in own for node in ast.walk(tree_of(frame)) if isinstance(node, ast.Call))
+    return is_missing and not any(_MAY_MAKE_A_FOLDER.search(ast.unparse(call.func)) for call in calls)
 
 
 def _has_a_save_that_never_ran(own: list[tuple[FrameType, int]], history: History) -> bool:

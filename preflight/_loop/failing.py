@@ -10,9 +10,10 @@ from preflight._core import debug
 from preflight._core.failure import Failure
 from preflight._core.settings import Machine
 from preflight._device.device import Device
+from preflight._hollow.mode import CANNOT_LEAVE_OUT
 from preflight._loop.crashes import wrapped_error_of
 from preflight._loop.divergence import divergence_of
-from preflight._loop.doubts import doubt_about
+from preflight._loop.doubts import doubt_about, doubt_about_hollow
 from preflight._loop.endless import EndlessPass
 from preflight._loop.epochs import own_epoch
 from preflight._loop.history import Moment
@@ -69,7 +70,9 @@ def result_of(run: Run, error: BaseException) -> RunResult:
         elif run.device.is_refusal(failure):
             result.diagnosis = Diagnosis("device", failure.module, refusal=run.device.refusal_details(run.models))
         is_proven = result.diagnosis is not None and result.diagnosis.cause != "other"
-        if not (is_proven and (doing == "step" or run.device.is_refusal(failure))):
+        if history.is_real and history.left_out_from is not None and doing in ("step", "backward", "optimizer"):
+            result.doubt = doubt_about_hollow(error, result.diagnosis, run.device.hollow.has_steered)
+        elif not (is_proven and (doing == "step" or run.device.is_refusal(failure))):
             result.doubt = doubt_about(error, doing, history, run.was_steered)
     return result
 
@@ -77,6 +80,8 @@ def result_of(run: Run, error: BaseException) -> RunResult:
 def _beyond_a_check(failure: StepFailure, device: Device, machine: Machine) -> str | None:
     if failure.is_out_of_gpu_memory and device.is_short_of(machine):
         return "it does not fit on this GPU, and `machine` names others"
+    if CANNOT_LEAVE_OUT in failure.text:
+        return "it needs a real GPU"
     if device.needs_real_gpu(failure):
         return "it needs more of a GPU than the simulated one has, so check it with device=cpu"
     return None

@@ -13,21 +13,21 @@ from preflight._core.errors import BatchUnavailable
 from preflight._core.event_sink import EventSink
 from preflight._core.failure import Failure
 from preflight._device.device import Device
-from preflight._device.meta import COPIES_TO_UPDATE, COPIES_TO_UPDATE_ON_GPU, has_room_for
 from preflight._loop.callback import LoopCallback
 from preflight._loop.loader_iterator import LoaderIterator, Opening, Source
 from preflight._loop.replay_policy import RunSpec
 from preflight._loop.run import Run
 from preflight._loop.trial import Trial, TrialRecord, TrialSpec
 from preflight._ranks.solo import NeedsOtherRanks, alone
+from preflight._step.copies import COPIES_TO_UPDATE, COPIES_TO_UPDATE_ON_GPU, has_room_for
 from preflight._step.failures import StepFailure, lacks_its_loop
 from preflight._step.hangs import StepClock
 from preflight._step.job import Job, NoBatch
-from preflight._step.operations import IndexGuard
 from preflight._step.training_step import TrainingStep
 from preflight._step.undo import UpdateUndoer
 from preflight._system.patch import Patch, patched
 from preflight._system.watchdog import Overdue
+from preflight._tensors.operations import IndexGuard
 from preflight._tensors.snapshot import Snapshot
 
 

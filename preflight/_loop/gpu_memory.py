@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from preflight._core.words import size
 from preflight._device.footprint import Footprint, Part, Phase
 from preflight._device.residents import Residents
 from preflight._loop.callback import LoopCallback
@@ -16,13 +15,10 @@ from preflight._loop.run_result import RunResult
 from preflight._ranks.group import world_size
 from preflight._step.events import Event, Kind
 from preflight._step.memory_parts import MemoryParts
-from preflight._system import host
 from preflight._system.patch import patched
 
 if TYPE_CHECKING:
     from preflight._loop.run import Run
-
-_USABLE = 0.7  # of the free memory. The rest is for the next kernel's result and scratch, and for the readers
 
 
 class GpuMemory(LoopCallback):
@@ -34,13 +30,11 @@ class GpuMemory(LoopCallback):
         self._run, self._residents, self._counter = run, residents, residents.counter
         self.highest: dict[str, Footprint] = {}  # under "train" and "val"
         self.parts = MemoryParts(self._counter, lambda: run.parameters.values())
-        self.has_outgrown_host = False
         self.ranks = 1  # of the group that the script has joined
         self._latest_training: Footprint | None = None
         self._split: str | None = None  # of the real calls since the last footprint
         self._has_stepped = self._is_built = False
-        self._room = _USABLE * host.available_memory()
-        residents.is_on, residents.on_growth = True, self._require_room
+        residents.is_on = True
 
     @contextlib.contextmanager
     def uncounted(self, inner: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
@@ -72,6 +66,9 @@ class GpuMemory(LoopCallback):
                 self._counter.begin(Phase.FORWARD)
 
     def before(self, event: Event) -> None:
+        if event.kind is Kind.OPTIMIZER_STEP and self._run.calls.is_step_real:  # though its last batches were replayed
+            self._residents.is_on = True
+            self._run.device.set_replaying(False)
         self._residents.is_on &= self in self._run.callbacks  # only the first rank is followed
         if self._residents.is_on:
             self.parts.before(event)
@@ -106,9 +103,3 @@ class GpuMemory(LoopCallback):
             footprint = footprint.after(self._latest_training)
         if split not in self.highest or footprint.peak > self.highest[split].peak:
             self.highest[split] = footprint
-
-    def _require_room(self) -> None:
-        """Stop the script before the system would: all that it has on this GPU lies in the machine's own memory."""
-        if self._counter.held > self._room:
-            self.has_outgrown_host, self._residents.is_on = True, False
-            self._run.stop(f"it holds {size(self._counter.held)} on the simulated GPU, and this machine has no more")

@@ -42,8 +42,10 @@ class History:
     jumped_at: int | None = None  # the step of the first jump
     cut_streams: int = 0  # passes of unknown length that were ended early
     made_up_from: int | None = None  # the step at which a replayed value first reached the script
+    left_out_from: int | None = None  # the step at which large arithmetic was first left out
     calls: int = 0
     backwards: int = 0
+    backwards_before_step: int = 0  # the one that is under way
     differentiations: int = 0  # every use of a graph: also by torch.autograd.grad, and inside a network
     passes: int = 0  # over any loader
     epochs: int = 0  # that have begun
@@ -54,7 +56,9 @@ class History:
     epoch_steps: int | None = None  # of the first, once it is over
     cost: float = 0.0  # of all that was computed
     training_cost: float = 0.0  # without the evaluations
+    saved_cost: float = 0.0  # of training, by leaving arithmetic out
     batch_cost: float = 0.0  # of training on one batch, over the real steps
+    full_batch_cost: float = 0.0  # if nothing were left out
     step_s: float | None = None  # of a real step, with the wait for its batch
     compute_s: float | None = None  # and without
     evaluation_s: float = 0.0  # what the evaluations' calls of the model would really take
@@ -65,7 +69,13 @@ class History:
 
     @property
     def is_real(self) -> bool:
+        """Whether no step has been replayed."""
         return self.made_up_from is None
+
+    @property
+    def true_until(self) -> int | None:
+        """The step from which values are made up, by replay or by hollow tensors."""
+        return min((step for step in (self.made_up_from, self.left_out_from) if step is not None), default=None)
 
     @property
     def first_epoch_steps(self) -> int | None:
@@ -78,6 +88,11 @@ class History:
         """The steps of the whole run, as far as the script's loops or variables tell."""
         stated = (self.stated_epochs or 0) * (self.first_epoch_steps or 0) or self.stated_steps
         return min(filter(None, (stated, self.stated_limit)), default=None)
+
+    def note_jump(self, steps: int) -> None:
+        self.jumped_at = self.steps if self.jumped_at is None else self.jumped_at
+        self.made_up_from = self.steps if self.is_real else self.made_up_from
+        self.jumped_steps, self.steps = self.jumped_steps + steps, self.steps + steps
 
     def now(self) -> Moment:
         after_s = None if self.step_s is None else self.steps * self.step_s + self.evaluation_s

@@ -1,4 +1,4 @@
-"""Leave holes in a replayed run's later checkpoints, where the large tensors would be.
+"""Leave holes in checkpoints for hollow tensors and, later in a replayed run, for all large ones.
 
 Such a file has its true size, keys and small values, and loads with zeros for weights that were made up anyway.
 """
@@ -6,23 +6,30 @@ Such a file has its true size, keys and small values, and loads with zeros for w
 from __future__ import annotations
 
 import functools
+import os
 import traceback
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from preflight._loop.callback import LoopCallback
+import torch
+
+from preflight._hollow.files import is_hole
 from preflight._loop.kept import LARGE
 from preflight._loop.places import current_line
-from preflight._loop.run import Run
 from preflight._system.patch import Patch
 from preflight._tensors.torch_internals import ARCHIVE_SAVING
+
+if TYPE_CHECKING:
+    from preflight._loop.run import Run
 
 _WHOLE_SAVES = 2  # of a line, at so many steps, to see that saving works and what it costs
 _MOST_WHOLE_BYTES = 2**30  # of all saves, which take a few seconds to write
 
 
-class HollowSaves(LoopCallback):
+class HollowSaves:
     def __init__(self, run: Run) -> None:
         self._run = run
+        self.leaves_replayed_out = False  # otherwise only a hollow tensor becomes a hole
         self._is_on, self.whole_bytes = False, 0
 
     def patches(self) -> list[Patch]:
@@ -33,10 +40,16 @@ class HollowSaves(LoopCallback):
         @functools.wraps(real)
         def save(value: Any, archive: Any, *args: Any, **kwargs: Any) -> Any:
             if self._run.is_following() and not _is_called_by_torch():
-                archive = _Archive(archive, self, is_hollow=self._is_due())
+                archive = _Archive(archive, self, is_hollow=self.leaves_replayed_out and self._is_due())
             return real(value, archive, *args, **kwargs)
 
         return [(*ARCHIVE_SAVING, save)]
+
+    def save_unbuffered(self, save: Callable[..., Any], checkpoint: Any, filepath: Any) -> Any:
+        """Stand in for Lightning's save, which may fill a buffer in memory first. A buffer has no holes."""
+        if self._run.device.hollow.has_left_out and "://" not in str(filepath):
+            return torch.save(checkpoint, os.fspath(filepath))
+        return save(checkpoint, filepath)
 
     def _is_due(self) -> bool:
         history, line = self._run.history, current_line()
@@ -57,7 +70,7 @@ class _Archive:
         self._archive, self._saves, self._is_hollow = archive, saves, is_hollow
 
     def write_record(self, name: str, data: Any, size: int) -> None:
-        if self._is_hollow and name.startswith("data/") and size >= 4 * LARGE:
+        if is_hole(data) or (self._is_hollow and name.startswith("data/") and size >= 4 * LARGE):
             self._archive.write_record_metadata(name, size)
         else:
             self._archive.write_record(name, data, size)

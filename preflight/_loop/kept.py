@@ -9,6 +9,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from preflight._tensors.fields import leaves, map_leaves
+from preflight._tensors.marks import Mark, is_hollow, marks, set_mark
 from preflight._tensors.storage_map import StorageMap
 from preflight._tensors.torch_internals import version_of
 
@@ -49,6 +50,9 @@ class _KeptTensor:
             self._lent_version = version_of(self._lent)
             if self._lent.layout is torch.strided:
                 _LOANS[self._lent.untyped_storage()] = True
+                is_signal = self._lent.is_floating_point() or self._lent.dtype is torch.uint8
+                if marks and is_signal and not is_hollow(self._lent):
+                    set_mark(self._lent, Mark())  # so that no step works on it
         return self._lent.detach()
 
 
@@ -66,7 +70,7 @@ class Kept:
             is_large = leaf.numel() >= LARGE
             if not is_large or (kept := spare.get(_form(leaf))) is None:
                 kept = _KeptTensor(leaf)
-                self.bytes += leaf.numel() * leaf.element_size()
+                self.bytes += 0 if is_hollow(leaf) else leaf.numel() * leaf.element_size()
             if is_large:
                 self._large[_form(leaf)] = kept
             self._tensors[id(kept._original)] = kept

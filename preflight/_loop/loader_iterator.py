@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, Protocol
 
-from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
 
 from preflight._core import debug
 from preflight._loop.endless import EndlessPass, endless_loop_of, waiting_loops
@@ -36,7 +37,8 @@ class Opening:
 class Source:
     """What outlasts one pass over a loader."""
 
-    def __init__(self, loader: DataLoader) -> None:
+    def __init__(self, loader: DataLoader, kept_batches: Any = None) -> None:
+        """`kept_batches` has those of earlier loaders by their dataset, since a script may make one for each epoch."""
         self.is_stream = isinstance(loader.dataset, IterableDataset)
         self.role: Role | None = None
         self.is_counted = False
@@ -44,6 +46,9 @@ class Source:
         self.endless_loop = endless_loop_of(loader.dataset) if self.is_stream else None
         self.has_ended = False  # once, for real. Until then a stream's length is only what it says
         self.by_size: dict[int | None, Kept] = {}  # a stream's is under None
+        is_plain = type(loader.collate_fn) is types.FunctionType and not loader.collate_fn.__closure__
+        if kept_batches is not None and is_plain and isinstance(loader.dataset, Dataset) and not self.is_stream:
+            self.by_size = kept_batches.setdefault(loader.dataset, {}).setdefault(loader.collate_fn.__code__, {})
         self.by_position: dict[int, Kept] = {}  # of a loader that validates, whose batches may each count
         self.state: dict[str, Any] = {}  # the latest of a StatefulDataLoader's real iterator
         self._kept_bytes = 0

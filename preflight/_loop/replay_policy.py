@@ -20,11 +20,12 @@ from preflight._loop.history import History
 
 LEAST_REAL_STEPS = 3  # the first is watched, and the second is the first with an optimizer's state
 
-# Counts, for the default budget. A larger one raises them in proportion. Costs are in the units of `_step/cost.py`.
+# Counts, for the default budget. A larger one raises them in proportion. Costs are in the units of `_tensors/cost.py`.
 _MOST_REAL_COST = 20  # for a job that this runs whole, or far enough to diverge
 _DIVERGING_STEPS = 1000  # a rate that is too high shows once the warm-up is over
 _FEW_REAL_COST = 3  # for any other job
 _FIRST_STEPS_COST = 45  # past which even the first steps are replayed, as with many accumulated batches
+_HOLLOW_STEP_COST = 5  # beyond which a hollow step runs only its first batch, or the first step two
 _RENEWALS_COST = 18  # of the calls that are computed during replay
 _MOST_WHOLE_STEPS = 100_000  # that are replayed one by one, at a few tenths of a millisecond each
 _FIRST_WHOLE_STEPS = 20_000  # of a longer run: they hold the usual intervals of logs, validations and saves
@@ -115,6 +116,9 @@ class ReplayPolicy:
         """They are computed even where replay has begun before them, in a long pass without gradients."""
         history = self._history
         is_affordable = history.training_cost <= _FIRST_STEPS_COST * self._scale
+        if history.left_out_from is not None:  # further batches of a long accumulation would show nothing new
+            is_first_batch = history.backwards - history.backwards_before_step < (1 if history.steps else 2)
+            is_affordable = is_first_batch or history.training_cost <= _HOLLOW_STEP_COST * (history.steps + 1)
         return history.steps < min(LEAST_REAL_STEPS, self.spec.real_steps or math.inf) and is_affordable
 
     def should_jump(self) -> bool:
@@ -151,6 +155,10 @@ class ReplayPolicy:
         history = self._history
         if self.spec.real_steps is not None:
             return history.steps >= self.spec.real_steps
+        if history.left_out_from is not None and (
+            history.steps >= LEAST_REAL_STEPS or (history.calls > LEAST_REAL_STEPS and not history.training_cost)
+        ):
+            return True  # further steps would tell nothing of the values
         if math.isinf(self._scale):
             return history.epochs > 1  # every sample has been through the model
         if history.backwards and history.steps < LEAST_REAL_STEPS:

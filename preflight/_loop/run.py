@@ -23,6 +23,7 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 from torch.utils.data import DataLoader
+from torch.utils.weak import WeakIdKeyDictionary
 
 from preflight._core import debug
 from preflight._core.budget import OUT_OF_TIME
@@ -30,14 +31,18 @@ from preflight._core.errors import ConfigError
 from preflight._core.failure import users_line
 from preflight._core.settings import Machine
 from preflight._device.device import Device
+from preflight._hollow.files import save_safetensors
+from preflight._hollow.mode import LEFT_OUT_COST
 from preflight._loop import replacing
 from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call, Calls
+from preflight._loop.counters import StepCounter
 from preflight._loop.crashes import Crashes, behind_an_exit
 from preflight._loop.epochs import own_epoch, stated_epochs, stated_limit, stated_steps
 from preflight._loop.failing import result_of
 from preflight._loop.gpu_memory import GpuMemory
 from preflight._loop.history import History
+from preflight._loop.hollow_saves import HollowSaves
 from preflight._loop.loader_iterator import LoaderIterator, Opening, Source
 from preflight._loop.loader_kinds import intercepting_loaders
 from preflight._loop.networks import Networks
@@ -46,18 +51,21 @@ from preflight._loop.run_result import RunResult, Stop
 from preflight._loop.steering import steered
 from preflight._loop.updates import Updates
 from preflight._loop.watch import Watch
-from preflight._step import cost
 from preflight._step.events import Kind, Recorder
 from preflight._step.failures import NotFinite
 from preflight._step.job import Job
 from preflight._system.allocator import keep_freed_memory
 from preflight._system.containment.stand_ins import wrap_on_import
-from preflight._system.patch import patched
+from preflight._system.patch import Patch, patched
 from preflight._system.watchdog import Overdue
-from preflight._tensors.torch_internals import eagerly, load_compiler, modes_across_inference
+from preflight._tensors import cost
+from preflight._tensors.fields import tensors_in
+from preflight._tensors.threads import use_one_thread
+from preflight._tensors.torch_internals import eagerly, load_compiler, modes_across_inference, passing_higher_order
 
 _RECENT_BATCHES = 4  # a wrapper may have fetched a few beyond the one that fails
 _HALFWAY_ROUNDS = 5  # the evaluations after which a replayed model is half right. It then slows, and never stalls
+_GROWTH = 2  # of a call's inputs, after which its work is counted again
 _MOST_WATCHED_SITES = 64  # a script that makes its networks anew for each step would be watched for ever
 
 
@@ -79,7 +87,7 @@ class Run:
         self.policy = ReplayPolicy(self.history, spec)
         self.crashes = Crashes(self.is_following, self._thread_has_crashed)
         self.calls, self.watch = Calls(self), Watch(self)
-        self.updates = Updates(self)
+        self.updates, self.saves = Updates(self), HollowSaves(self)
         self.memory = GpuMemory(self, device.residents) if device.residents and job is None else None
         self.callbacks: list[LoopCallback] = [self.memory] if self.memory else []
         self.take: Callable[[LoaderIterator], Any] = LoaderIterator.take  # gives a loader's next batch
@@ -106,10 +114,13 @@ class Run:
         self._thread, self._process = threading.get_ident(), os.getpid()
         self.is_reading = self.was_steered = False
         self._sources: weakref.WeakKeyDictionary[DataLoader, Source] = weakref.WeakKeyDictionary()
+        self._kept_batches = WeakIdKeyDictionary()
         self._undecided: list[_Undecided] = []
         self._logged: RunResult | None = None  # by an error that the script has caught, if no step follows it
         self._seen_sites: set[Hashable] = set()
-        self._site_costs: dict[Hashable, float] = {}
+        self._site_costs: dict[Hashable, tuple[float, float]] = {}  # as it was run, and if all were computed
+        self._step_counter = StepCounter()
+        self._site_sizes: dict[Hashable, int] = {}
         self._sites_of_step: set[Hashable] = set()
         self.first_epoch: int | None = None  # as the script counts them
         self._epoch_line: str | None = None
@@ -151,8 +162,13 @@ class Run:
         """Run the script, and return how it ended."""
         load_compiler()
         wrap_on_import("safetensors.torch", {"save_file": self._save_tensors})
-        process = [*replacing.patches(self), *self.crashes.patches()]
-        with self._following(), intercepting_loaders(self._new_iterator), patched(process):
+        for package in ("lightning.fabric", "lightning_fabric"):
+            wrap_on_import(f"{package}.utilities.cloud_io", {"_atomic_save": self.saves.save_unbuffered})
+        with (
+            self._following(),
+            intercepting_loaders(self._new_iterator),
+            patched([*replacing.patches(self), *self.crashes.patches(), *self.saves.patches()]),
+        ):
             try:
                 execute()
                 self._reach_the_end()
@@ -168,6 +184,8 @@ class Run:
             finally:
                 self.is_paused = True
                 self.watch.end()
+                use_one_thread(False)
+                self.device.set_replaying(False)
         if os.getpid() != self._process:  # the script has forked, and this copy has come to its end
             os._exit(int(self.result is not None))
         return self.conclude(self.result or RunResult(self.history.now()))
@@ -257,7 +275,7 @@ class Run:
             self.device.active(),
             self.device.fusing(),
             eagerly(),
-            patched([modes_across_inference()]),
+            patched([modes_across_inference(), *self._hollow_patches()]),
             register_module_module_registration_hook(self.networks.forget_contents),
             register_module_parameter_registration_hook(self.networks.forget_contents),
             self.calls.intercepted(),
@@ -267,11 +285,26 @@ class Run:
         ):
             yield
 
+    def _hollow_patches(self) -> list[Patch]:
+        hollow = self.device.hollow
+        if hollow.has_left_out and self.history.left_out_from is None:  # as the job was built
+            self.history.left_out_from = 0
+        return [
+            (hollow, "is_following", self.is_following),
+            (hollow, "is_in_model", lambda: self.calls.is_inside or self.updates.open_steps > 0),
+            (hollow, "before_leaving_out", [*hollow.before_leaving_out, self._begin_leaving_out]),
+            passing_higher_order(),
+        ]
+
+    def _begin_leaving_out(self) -> None:
+        self.publish(True)
+        self.history.left_out_from, self.history.step_s, self.history.compute_s = self.history.steps, None, None
+
     def _new_iterator(self, loader: DataLoader, opening: Opening) -> LoaderIterator | None:
         if self.is_paused or os.getpid() != self._process or (self.is_reading and self.is_own_thread()):
             return None
         if loader not in self._sources:
-            self._sources[loader] = Source(loader)
+            self._sources[loader] = Source(loader, self._kept_batches)
         if self.is_own_thread():
             self.watch.end()  # or the workers would inherit it
         return LoaderIterator(loader, self._sources[loader], self, opening)
@@ -283,7 +316,7 @@ class Run:
 
     def _save_tensors(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.events.happening(Kind.SAVE, args[0] if args else None):
-            return save(*args, **kwargs)
+            return save_safetensors(save, *args, **kwargs)
 
     def is_own_thread(self) -> bool:
         return threading.get_ident() == self._thread
@@ -346,8 +379,7 @@ class Run:
 
     def jumped(self, iterator: LoaderIterator, batches: int) -> None:
         history = self.history
-        history.jumped_at = history.steps if history.jumped_at is None else history.jumped_at
-        history.made_up_from = history.steps if history.is_real else history.made_up_from
+        history.note_jump(0)
         history.jumped_batches += batches
         history.cut_streams += not batches
         if iterator.is_counted:
@@ -355,8 +387,7 @@ class Run:
             per_batch = (history.epoch_steps or 0) / (iterator.source.batch_count or 1) or (
                 history.steps - began_at
             ) / served
-            history.jumped_steps += (steps := round(batches * per_batch))
-            history.steps += steps
+            history.note_jump(round(batches * per_batch))
 
     def _begin_pass(self, iterator: LoaderIterator) -> None:
         self._lines[iterator] = users_line(sys._getframe())
@@ -406,30 +437,52 @@ class Run:
         if call.is_replayed and history.is_real:
             history.made_up_from = history.steps
         self._tell(lambda callback: callback.call_begins(call))
+        self.device.set_replaying(call.is_replayed)
+        use_one_thread(call.is_replayed or self.device.hollow.is_triggered)
         self._watch_if_new(call)
         trace = self.watch.trace
-        cost_before = trace.cost if trace else 0.0
+        operations, full_cost = (trace.operations, trace.cost) if trace else (0, 0.0)
         try:
-            output = make()
+            with self._weighing(call):
+                output = make()
         except Exception as error:
             self.crashes.note(error)
             raise
         if not call.is_replayed:
-            self._count_cost(call, trace.cost - cost_before if trace else None)
+            if trace:
+                full_cost = trace.cost - full_cost
+                paid_cost = (
+                    (trace.operations - operations) * LEFT_OUT_COST if self.device.hollow.is_triggered else full_cost
+                )
+                self._site_costs[call.site] = paid_cost, full_cost
+            self._count_cost(call)
         self._tell(lambda callback: callback.call_ends(call, output))
         if call.is_evaluation:
             output = self._evaluated(call, output)
         return output
 
-    def _count_cost(self, call: Call, watched: float | None) -> None:
+    def _weighing(self, call: Call) -> contextlib.AbstractContextManager[None]:
+        """Have the work of a call counted if it may be large. On a CPU, all other calls run without any mode."""
+        hollow = self.device.hollow
+        if call.is_replayed or not hollow.is_enabled:
+            return contextlib.nullcontext()
+        hollow.begin_call()
+        size = sum(each.numel() for each in tensors_in((call.args, call.kwargs)))
+        if not hollow.is_triggered and size <= _GROWTH * self._site_sizes.get(call.site, -1):
+            return contextlib.nullcontext()
+        self._site_sizes[call.site] = size
+        return hollow.engaged()
+
+    def _count_cost(self, call: Call) -> None:
         """Add a computed call to the run's cost. One that was not watched costs what the last of its site did."""
         history, has_graph = self.history, torch.is_grad_enabled()
-        if watched is not None:
-            self._site_costs[call.site] = watched
-        call.cost = cost.CALL + self._site_costs.get(call.site, 0.0) * (cost.WITH_BACKWARD if has_graph else 1)
+        times = cost.WITH_BACKWARD if has_graph else 1
+        paid, full = self._site_costs.get(call.site, (0.0, 0.0))
+        call.cost = cost.CALL + paid * times
         history.cost += call.cost
         if not call.is_evaluation and (has_graph or history.backwards):
             history.training_cost += call.cost
+            history.saved_cost += (full - paid) * times
 
     def _consider_replay(self) -> None:
         if not self.policy.is_replaying and self.policy.should_replay():
@@ -444,7 +497,7 @@ class Run:
                 self._end_watch()
         if self.watch.trace is None:
             is_new = call.site not in self._seen_sites and len(self._seen_sites) < _MOST_WATCHED_SITES
-            is_new = is_new or (call.is_new and self.policy.is_replaying)
+            is_new = is_new or (call.is_new and self.policy.is_replaying and not self.device.hollow.is_triggered)
             if self.watches_everything or (self.watches_what_is_new and is_new and not call.is_replayed):
                 self.watch.begin(self.batch if self.iterator else [*call.args, *call.kwargs.values()])
         if self.watch.trace is not None:
@@ -530,6 +583,14 @@ class Run:
             self.result = self.result or RunResult(self.history.now(), is_at_max_steps=True)
             raise Stop
         self._consider_replay()
+        if (
+            self.policy.is_replaying
+            and not self.history.epochs
+            and not self.policy.spec.max_steps
+            and self.policy.should_jump()
+        ):
+            if steps := self._step_counter.jump():
+                self.history.note_jump(steps)
 
 
 class _OwnWork(contextlib.AbstractContextManager[None]):

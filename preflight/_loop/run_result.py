@@ -12,7 +12,6 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from preflight._core.budget import OUT_OF_TIME
 from preflight._core.record import StopReason
-from preflight._device.meta import Oversized
 from preflight._loop.divergence import Divergence
 from preflight._loop.endless import EndlessPass
 from preflight._loop.history import Moment
@@ -49,7 +48,6 @@ class RunResult:
     divergence: Divergence | None = None  # if a value was not finite
     was_real: bool = False  # every step before the failure
     was_steered: bool = False
-    oversized: Oversized | None = None  # the model that it was stopped short of
     is_by_monitor: bool = False  # and not at a batch or a call
     was_watched: bool = False  # the failing call went through the trace, which may itself be what it cannot take
     is_at_max_steps: bool = False  # which counts as its end

@@ -22,12 +22,13 @@ from preflight._loop.history import History, Rates, Save
 from preflight._loop.networks import Networks
 from preflight._loop.places import is_in_a_plain_loop, place_of, users_frames
 from preflight._loop.replay_policy import LEAST_REAL_STEPS
-from preflight._step.cost import cost_of_update
 from preflight._step.events import Event, Kind, Observer
 from preflight._step.failures import NotFinite
 from preflight._step.finite import require_finite
 from preflight._step.optimizers import parameters_of
 from preflight._system.patch import patched
+from preflight._tensors.cost import cost_of_update
+from preflight._tensors.marks import is_made_up
 
 _HELD_STEPS = 10  # what a script builds after so many is of another fold or stage, and is not held on to
 _MOST_LOSSES = 100_000
@@ -161,7 +162,7 @@ class Updates(Observer):
     def _take_loss(self, event: Event) -> None:
         loss, self._is_scaled = event.subject, event.is_scaled
         self.last_loss = getattr(loss, "shape", None), getattr(loss, "requires_grad", False)
-        if self._history.is_real and self.checks_values and not event.is_scaled and isinstance(loss, torch.Tensor):
+        if self._history.is_real and self.checks_values and not event.is_scaled and _is_true(loss):
             with self._host.unwatched():
                 value = float(loss.detach().sum().real)
             self._has_bad_loss |= not math.isfinite(value)
@@ -186,6 +187,7 @@ class Updates(Observer):
         history.backwards += 1
         if history.is_real or history.backwards == 1:
             history.batch_cost = history.training_cost / history.backwards
+            history.full_batch_cost = history.batch_cost + history.saved_cost / history.backwards
         if host.calls.is_step_real or history.is_real:
             with host.unwatched():
                 having = {name: each for name, each in host.networks.parameters.items() if each.grad is not None}
@@ -210,7 +212,7 @@ class Updates(Observer):
         is_real = host.calls.is_step_real or history.is_real
         if history.is_real:
             self._time_step()
-            update_cost = cost_of_update(parameters)
+            update_cost = 0.0 if host.device.hollow.is_triggered else cost_of_update(parameters)
             history.cost, history.training_cost = history.cost + update_cost, history.training_cost + update_cost
             try:
                 # Weights are what counts: a script may well notice a bad loss or gradient, and leave its step out.
@@ -226,7 +228,7 @@ class Updates(Observer):
                 parameter.grad = None
             host.calls.gradients.give()
         self._has_bad_loss = False
-        history.steps += 1
+        history.steps, history.backwards_before_step = history.steps + 1, history.backwards
         history.real_steps += is_real
         host.networks.takes_more &= history.steps <= _HELD_STEPS
         host.stepped()
@@ -237,10 +239,10 @@ class Updates(Observer):
         try:
             self._require_finite([each for each in parameters if each.grad is not None], parameters)
         except NotFinite:
-            self._host.stop("a step is not finite, which may come of the replayed values, and so could not be verified")
+            self._host.stop("a step is not finite, which may come of the made-up values, and so could not be verified")
 
     def _time_step(self) -> None:
-        if self._began_at is not None and not self._host.is_watching():
+        if self._began_at is not None and not self._host.is_watching() and self._history.true_until is None:
             count, seconds, waited_s = self._timed
             count, seconds, waited_s = count + 1, seconds + time.monotonic() - self._began_at, waited_s + self.waited_s
             self._timed = [count, seconds, waited_s]
@@ -258,6 +260,10 @@ class Updates(Observer):
                     raise NotFinite("loss") from None
                 require_finite("gradient", [each.grad for each in updated or ()], device)
                 raise
+
+
+def _is_true(loss: Any) -> bool:
+    return isinstance(loss, torch.Tensor) and not is_made_up(loss)
 
 
 def _stated_rate(optimizer: Any) -> float | None:

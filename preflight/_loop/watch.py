@@ -25,7 +25,7 @@ class Watch:
         self.leaves: list[torch.Tensor] = []
         self.doubts: dict[tuple[str, Place], LossDoubt] = {}
         self.bounds: dict[Bound, None] = {}
-        self.cost = 0.0
+        self.cost = self.paid_cost = 0.0
 
     def begin(self, batch: Any) -> None:
         if self.trace is None:
@@ -41,14 +41,14 @@ class Watch:
         self.made |= trace.made
         self.leaves = self.leaves or trace.leaves
         self.bounds |= trace.bounds
-        self.cost += trace.cost
+        self.cost, self.paid_cost = self.cost + trace.cost, self.paid_cost + trace.paid_cost
         for doubt, place in trace.doubts:
             self.doubts.setdefault((doubt.problem, place), doubt)
         return trace
 
     def start_anew(self) -> None:
         """Forget the bounds, the doubts and the cost, which a trial wants of its own step alone."""
-        self.bounds, self.doubts, self.cost = {}, {}, 0.0
+        self.bounds, self.doubts, self.cost, self.paid_cost = {}, {}, 0.0, 0.0
 
     def lifted(self) -> contextlib.AbstractContextManager[Any]:
         """Return the context for preflight's own arithmetic, which the trace must not take for the script's."""

@@ -10,11 +10,12 @@ from preflight._core.budget import OUT_OF_TIME
 from preflight._core.words import counted, duration, listed, size
 
 
-def steps_in_words(script: dict[str, Any]) -> str:
+def steps_in_words(script: dict[str, Any], is_hollow: bool = False) -> str:
     steps, real, planned = script["steps"], script["real_steps"], script.get("planned_steps")
     words = f"{steps:,} of {planned:,} steps" if script.get("stopped") and planned else counted(steps, "step")
     if steps:
-        words += ", all real" if real >= steps else f", {real:,} of them real"
+        kind = "hollow" if is_hollow else "real"
+        words += f", all {kind}" if real >= steps else f", {real:,} of them {kind}"
     if script.get("at_max_steps"):
         return f"{words}, to checks.max_steps"
     return f"{words}, and not to the stream's end" if script.get("cut_streams") else words
@@ -27,12 +28,12 @@ def rows(script: dict[str, Any]) -> list[tuple[str, list[str]]]:
     entries = {"stopped": _stop(script), "run": _run(script), "rate": courses, "writes": _writes(script)}
     if count := script.get("kept_files"):
         entries["kept"] = [f"{counted(count, 'new file')} in the folders of checks.keep"]
-    if script["jumped_batches"]:
+    if script["jumped_batches"] or script["jumped_steps"]:
         batches = counted(script["jumped_batches"], "batch", "batches")
+        where = f"({batches}) in the middle of epochs" if script["jumped_batches"] else "of its own counter"
         entries["jumped"] = [
-            f"{script['jumped_steps']:,} steps ({batches}) in the middle of "
-            "epochs, to reach the end: what the script does only at those steps was not run. "
-            "A larger checks.budget_s jumps less"
+            f"{script['jumped_steps']:,} steps {where}, to reach the end: "
+            "what the script does only at those steps was not run. A larger checks.budget_s jumps less"
         ]
     if script.get("cut_streams"):
         entries["cut"] = ["a stream was ended early, to reach what follows its loop: the real run makes more steps"]

@@ -30,7 +30,7 @@ def verdict(report: Report) -> tuple[str, str]:
         parts = [
             *(parts or ["no fault found"]),
             *([_samples_read(splits)] if splits else []),
-            plan.steps_in_words(script),
+            plan.steps_in_words(script, is_hollow=bool((sections["device"] or {}).get("hollow"))),
         ]
     elif notes.is_bench:
         parts.append("throughput only: the samples were not checked")
@@ -44,7 +44,9 @@ def verdict(report: Report) -> tuple[str, str]:
         if not report.complete and not notes.doubt:
             parts.append(f"incomplete: {notes.cut_short}" if notes.cut_short else "incomplete")
     if device := sections["device"]:
-        parts.append(device["name"] + " (simulated)" * device["simulated"])
+        if device.get("hollow"):
+            parts.append("values checked on a few samples" if device.get("computed_rows") else "values not checked")
+        parts.append(device.get("gpu", device["name"]) + " (simulated)" * device["simulated"])
     parts.append(duration(sections["timings"]["total_s"]))
     return report.verdict.upper(), " · ".join(parts)
 

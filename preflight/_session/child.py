@@ -23,6 +23,7 @@ from preflight._core.settings import BenchOptions
 from preflight._session.channel import uninterrupted
 from preflight._session.scripted import bench_script, check_script, start_keeper
 from preflight._sources.config.schema import Config
+from preflight._system.containment.redirect import divert_writes
 from preflight._system.inheritance import files_open_for_writing
 from preflight._system.lifeline import end_with_pipe
 from preflight._system.processes import use_scratch
@@ -59,7 +60,7 @@ def main(channel: int, lifeline: int, stacks: int, scratch: str) -> None:
         elif request.config.script:
             check_script(request.config, connection, scratch)
         else:
-            _check_config(request, EventSink(send))
+            _check_config(request, EventSink(send), scratch)
     except ConfigError as error:
         send(("refused", (str(error),)))
     except KeyboardInterrupt:  # which the user's code may raise without any signal
@@ -76,7 +77,7 @@ def main(channel: int, lifeline: int, stacks: int, scratch: str) -> None:
     os._exit(0)
 
 
-def _check_config(request: RunRequest, sink: EventSink) -> None:
+def _check_config(request: RunRequest, sink: EventSink, scratch: str) -> None:
     from preflight._ranks import launch
     from preflight._ranks.group import joined
     from preflight._rules.system import environment
@@ -92,10 +93,10 @@ def _check_config(request: RunRequest, sink: EventSink) -> None:
     elif (settings.machine.world_size or 1) > 1:
         launch.pretend(0, 1)  # a DistributedSampler can then be built, and a dataset that shards itself is whole
     with joined(budget.RANK_ARRIVAL_S) as group:
-        on_all_ranks(group, settings.checks, sink, functools.partial(_build_and_check, request, group))
+        on_all_ranks(group, settings.checks, sink, functools.partial(_build_and_check, request, group, scratch))
 
 
-def _build_and_check(request: RunRequest, group: Any, sink: EventSink) -> None:
+def _build_and_check(request: RunRequest, group: Any, scratch: str, sink: EventSink) -> None:
     from preflight._device.device import Device
     from preflight._engine.bench import run_bench
     from preflight._engine.judge import Judge
@@ -115,6 +116,7 @@ def _build_and_check(request: RunRequest, group: Any, sink: EventSink) -> None:
         builder.device = device = choose_device(settings, sink)
     else:
         builder = Builder(request.config, device := choose_device(settings, sink), sink)
+    device.hollow.before_leaving_out.append(functools.partial(divert_writes, scratch))  # such as a cache of features
     job = builder.job(("train",) if request.bench else ("train", "val"))
     job = dataclasses.replace(job, group=group)
     sink.record("timings", build_s=round(time.monotonic() - started, 3))

@@ -17,7 +17,6 @@ from preflight._core.event_sink import EventSink
 from preflight._data.batches import Batches, CollateResult
 from preflight._data.split import Split
 from preflight._device.device import Device
-from preflight._device.meta import has_meta_weights
 from preflight._engine.generated import start_loop
 from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call
@@ -27,6 +26,7 @@ from preflight._rules.system import environment
 from preflight._search.edge_cases import typical_samples
 from preflight._session.forked import run_in_fork
 from preflight._session.traceless import objects_restored, ready_to_step
+from preflight._step.copies import has_meta_weights
 from preflight._step.events import Event, Kind
 from preflight._step.job import Job
 from preflight._system.patch import patched

@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 from typing import IO, Literal
 
 from preflight._core import budget, debug
+from preflight._core.deadline import Deadline
 from preflight._core.errors import ConfigError
 from preflight._core.event_sink import ShowProgress
 from preflight._core.failure import Failure, How
@@ -33,6 +34,7 @@ _BOOT = (
     "from preflight._session.child import main; main(*ends)"
 )
 _CRASH_AFTER_S = 10.0  # compiled code that cannot connect may abort, and does so at once
+_LOOK_S = 0.5  # between looks for a hang, each of which walks the machine's processes
 _LAST_WORDS_S = 0.05  # they may still be in the pipe when the child has gone
 # Readers take the cores while a step runs, and a thread that spins while it waits then slows it twentyfold.
 _DEFAULTS = {"OMP_WAIT_POLICY": "PASSIVE"}
@@ -131,7 +133,7 @@ def _keep_tail(child: _Child) -> None:
 def _listen(
     child: _Child, report_builder: ReportBuilder, interrupts: list[int]
 ) -> Literal["finished", "crash", "hang"]:
-    give_up_at = None
+    give_up_at, next_look = None, Deadline(_LOOK_S)
     while True:
         if interrupts and give_up_at is None and not report_builder.settled:
             give_up_at = time.monotonic() + budget.GRACE_S
@@ -143,8 +145,10 @@ def _listen(
         except (EOFError, OSError):
             return "crash"
         if entry is None:
-            if _hangs(child, report_builder):
-                return "hang"
+            if next_look.passed:
+                if _hangs(child, report_builder):
+                    return "hang"
+                next_look = Deadline(_LOOK_S)
             if child.process.poll() is not None and not child.connection.poll():
                 return "crash"
         elif entry[0] == "finished":

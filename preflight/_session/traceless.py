@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from preflight._device.device import Device
-from preflight._device.meta import COPIES_TO_RESTORE, has_room_for
 from preflight._ranks.group import world_size
 from preflight._ranks.solo import without_ddp
 from preflight._sources.live.arguments import device_of
+from preflight._step.copies import COPIES_TO_RESTORE, has_room_for
 from preflight._step.job import Job
 from preflight._tensors.objects import reachable
 from preflight._tensors.process_state import uninterrupted

@@ -73,6 +73,9 @@ class DataChecks:
     def check_without_model(self, deadline: Deadline) -> None:
         """Do what can be done for data that no step can be run on."""
         self.screen([], deadline)
+        self.observe_unstepped()
+
+    def observe_unstepped(self) -> None:
         self.split.sink.observe(evidence.Unstepped(self.split, self._bisector.passing_batch))
 
     def screen(self, bounds: list[Bound], deadline: Deadline) -> dict[Bound, set[int]]:

@@ -22,6 +22,8 @@ from preflight._system import local_ranks
 def choose_device(settings: Settings, sink: EventSink) -> Device:
     device = _choose(settings, sink)
     sink.record("device", name=device.name if device.usable else settings.device, simulated=device.simulated)
+    if device.simulated and settings.machine.gpu:
+        sink.record("device", gpu=settings.machine.gpu.name)
     return device
 
 
@@ -37,7 +39,7 @@ def choose_scripts_device(settings: Settings, sink: EventSink) -> Device:
         return device
     chosen = choose_device(settings, sink)
     if chosen.simulated and (count := local_ranks.count(settings.machine.world_size)):
-        chosen = SimulatedGpu(chosen.name, settings.machine.gpu_memory_gib, count)
+        chosen = SimulatedGpu(chosen.name, settings.machine, count)
     if isinstance(chosen, SimulatedGpu):
         chosen.show_to_frameworks()
     return chosen
@@ -55,7 +57,7 @@ def _choose(settings: Settings, sink: EventSink) -> Device:
         return Device(name)
     gpu = "cuda" if name == "auto" else name
     if simulate == "always":
-        return SimulatedGpu(gpu, settings.machine.gpu_memory_gib)
+        return SimulatedGpu(gpu, settings.machine)
     if (complaint := _start_cuda()) is None:
         index = int(gpu.partition(":")[2] or _own_index())
         if index >= torch.cuda.device_count():
@@ -67,7 +69,7 @@ def _choose(settings: Settings, sink: EventSink) -> Device:
     elif _gpu_is_present():
         sink.observe(evidence.GpuMissing(name, complaint))
     elif name != "auto" and simulate == "auto":
-        return SimulatedGpu(gpu, settings.machine.gpu_memory_gib)
+        return SimulatedGpu(gpu, settings.machine)
     elif name != "auto":
         sink.observe(evidence.GpuMissing(name))
     device = Device()

@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from preflight._core import debug
 from preflight._device.device import Device
-from preflight._device.fakes import faked
 from preflight._device.footprint import Curve, Footprint, Part
 from preflight._device.memory_counter import CountingKernels, MemoryCounter
-from preflight._device.meta import has_meta_weights
 from preflight._device.sharding import blocks_of
 from preflight._device.simulated import SimulatedGpu
+from preflight._hollow.files import writing_nothing
+from preflight._hollow.stand_ins import make_hollow
 from preflight._step.events import Recorder
 from preflight._step.job import Job
 from preflight._step.memory_parts import MemoryParts
@@ -30,7 +29,7 @@ from preflight._tensors.fields import map_leaves, tensors
 from preflight._tensors.snapshot import Snapshot
 from preflight._tensors.torch_internals import scaler_never_skipping
 
-_SMALL_SIZES = (2, 3)  # of the real batches that a line is drawn through. BatchNorm refuses one sample
+_LEAST_SIZE = 2  # of a batch that a line is drawn through. BatchNorm refuses one sample
 _MOST_BATCHES = 16  # to wait for a step's own optimizers. From the second on, accumulation holds no more
 
 
@@ -51,38 +50,29 @@ class Estimator:
         self._device = SimulatedGpu("cuda") if as_cuda and not device.simulated else device
         self._networks = all_networks(job)
         self._held_optimizers = {id(each) for each in job.optimizers.values()} & set(map(id, held_by_steps(job)))
-        self._is_meta = has_meta_weights(self._networks)
         self._footprints: dict[Setup, Footprint] = {}
-        self._real_curves: dict[Setup, Curve] = {}
-        self._can_fake = True
         # What the counts of training have shown:
         self.has_backward = self.has_update = self.recomputes = False
 
     def footprint(self, setup: Setup) -> Footprint:
-        if setup not in self._footprints and self._can_fake:
-            with debug.suppress(*() if self._is_meta else (Exception,)):
-                self._footprints[setup] = self.count(setup, fake=True)
-            self._can_fake = setup in self._footprints or bool(self._footprints)
         if setup not in self._footprints:
-            return self._real_curve(setup).at(setup.size)
+            self._footprints[setup] = self.count(setup)
         return self._footprints[setup]
 
     def curve(self, setup: Setup) -> Curve:
-        other = setup.size // 2 if setup.size // 2 >= _SMALL_SIZES[0] else setup.size + 1
+        other = setup.size // 2 if setup.size // 2 >= _LEAST_SIZE else setup.size + 1
         low, high = sorted((other, setup.size))
         first, second = (self.footprint(dataclasses.replace(setup, size=size)) for size in (low, high))
         return Curve((low, high), (first, second))
 
-    def count(self, setup: Setup, fake: bool) -> Footprint:
-        """Count the bytes that the step holds, on fake tensors or on real ones, and undo it."""
+    def count(self, setup: Setup) -> Footprint:
+        """Count the bytes that the step holds, on hollow tensors, and undo it."""
         # L-BFGS branches on values, and its history grows for longer than any count could run.
         counted = {name: each for name, each in self.job.optimizers.items() if not isinstance(each, torch.optim.LBFGS)}
         job, batch = dataclasses.replace(self.job, optimizers=counted), self._batch_of(setup.split, setup.size)
         own, every = torch.nn.ModuleList(job.modules), self._networks
-        if fake and not self._is_meta and any(isinstance(layer, torch.nn.RNNBase) for layer in every.modules()):
-            raise NotImplementedError("a fake recurrent layer leaves out its workspace")
         roots = [every, *job.optimizers.values(), *job.schedulers.values(), *job.steps.values()]
-        before = Snapshot(roots, weights=not fake, skip=job.loaders.values())
+        before = Snapshot(roots, weights=False, skip=job.loaders.values())
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(
@@ -92,14 +82,15 @@ class Estimator:
                 stack.enter_context(self._device.fusing())
                 with self._device.active():
                     batch = job.as_wrapped(setup.split, batch)
-                if fake:
-                    batch = stack.enter_context(faked(every, job.optimizers.values()))(batch)
+                make_hollow(every, job.optimizers.values())
+                stack.enter_context(self._device.hollow.forced())
+                stack.enter_context(patched(writing_nothing()))
                 step, counter = (
                     TrainingStep(job, self._device, setup.precision, Recorder(), has_values=False),
                     MemoryCounter(),
                 )
                 stack.enter_context(step.guarded())
-                stack.enter_context(CountingKernels(counter, guesses=self._is_meta))
+                stack.enter_context(CountingKernels(counter))
                 counter.hold([*own.parameters(), *own.buffers()], Part.PARAMETERS)
                 counter.hold(tensor for _, tensor in tensors(batch))
                 footprint = self._run(step, counter, setup.split, batch)
@@ -135,13 +126,6 @@ class Estimator:
                 return counter.take_footprint()
         footprint = counter.take_footprint()
         return footprint.accumulating() if step.job.framework.accumulates else footprint
-
-    def _real_curve(self, setup: Setup) -> Curve:
-        small = [dataclasses.replace(setup, size=size) for size in _SMALL_SIZES]
-        if small[0] not in self._real_curves:
-            first, second = (self.count(each, fake=False) for each in small)
-            self._real_curves[small[0]] = Curve(_SMALL_SIZES, (first, second))
-        return self._real_curves[small[0]]
 
 
 def _checkpoints(job: Job) -> Iterator[Patch]:

@@ -238,6 +238,7 @@ class StepFailed(OfSteps):
     diagnosis: Diagnosis
     frameworks_advice: str = ""
     doing: Doing = "step"  # what a script's loop was doing, where the failure is of its own run
+    rows: int | None = None  # of the few on which it was computed, where training has more
     divergence: Divergence | None = None  # and what led up to it, if a value was not finite
 
     @property
@@ -424,6 +425,7 @@ class PeakKnown(Evidence):
     uncounted: tuple[str, ...] = ()  # what training holds and the peak lacks
     remedies: list[Remedy] | None = None  # None until they have been looked for
     ranks: int = 1
+    outliers: list[int] = field(default_factory=list)  # samples, of which the largest is in that batch
 
     EXCUSED_BY = ("step",)
     ABSENCE = "no GPU's size is known: set machine.gpu_memory_gib"
@@ -536,5 +538,6 @@ class WeightsWatched(OfTraining):
     moves: list[Moves]
     trainable: set[int]  # by id, the parameters that have asked for a gradient at some time
     stillness: Stillness | None = None  # of a script, which may update its weights by hand
+    is_hollow: bool = False  # the updates were left out
     is_whole_run: bool = False  # the rates are those of a script's own schedule
     has_signal: bool = False  # the losses were finite and not zero, and backward itself left only zeros

@@ -22,12 +22,12 @@ from preflight._stages.data import DataChecks
 from preflight._stages.supervision import MOST_WATCHED
 from preflight._stages.target_tracer import TargetTracer
 from preflight._stages.trials import NARROW, Trials, nonfinite_fields
-from preflight._step.cost import COSTLY_STEP
 from preflight._step.diagnose import Diagnosis
 from preflight._step.failures import StepFailure
 from preflight._step.retained_graph import find_retained_graph
 from preflight._step.wiring import WiredStep
 from preflight._system import host
+from preflight._tensors.cost import COSTLY_STEP
 
 _MOST_SHORT_SIZES = 4  # each worker's part of a stream may end on a size of its own
 _RETAINING_STEPS = 16  # after which a graph that grows with each step is told from one that is kept once
@@ -56,7 +56,8 @@ class GeneratedTrials(Trials):
             bisector.find_passing_batch()
         if bisector.passing_batch:
             self.watch_passing_batch()
-            bisector.sample_cost = self.watched.cost / len(bisector.passing_batch)
+            rows = len(bisector.passing_batch)
+            bisector.sample_cost, self.full_cost = self.watched.paid_cost / rows, self.watched.cost / rows
         elif self.out_of_memory and self.run.device.is_short_of(split.settings.machine):
             split.sink.skip("step", f"{split.name}: no batch fits on this GPU, and `machine` names others")
         elif self.out_of_memory:
@@ -71,7 +72,7 @@ class GeneratedTrials(Trials):
         ordinary = (batch[: len(passing)] for batch in batches.epoch(split.settings.seed, budget.current().end))
         tried = [*itertools.islice(ordinary, 0 if split.is_stream else MOST_WATCHED - 1), passing]
         for seed, indices in enumerate(indices for indices in tried if len(indices) == len(passing)):
-            if tracer.is_over or (tracer.supervision.has_watched and self.watched.cost > COSTLY_STEP):
+            if tracer.is_over or (tracer.supervision.has_watched and self.watched.paid_cost > COSTLY_STEP):
                 break
             with contextlib.suppress(BatchUnavailable), self.loop.telling(tracer):
                 self.loop.reset()
@@ -101,7 +102,8 @@ class GeneratedTrials(Trials):
             if times and bisector.deadline.left > _STEPS_TO_SPARE * min(times) and not self.run.device.simulated:
                 failure, seconds = self.loop.timed(self._batch(passing), spec, checks_values=False)
                 times += [] if failure else [seconds]
-        self.step_s = min(times) if times and bisector.trial_batch_size == self.split.plan.batch_size else None
+        is_true = times and not self.run.device.hollow.has_left_out
+        self.step_s = min(times) if is_true and bisector.trial_batch_size == self.split.plan.batch_size else None
         return True
 
     @property
@@ -114,7 +116,7 @@ class GeneratedTrials(Trials):
         passing, seed = self.bisector.passing_batch, self.bisector.passing_seed
         for size in [size for size in self.short_sizes if size < len(passing)][:_MOST_SHORT_SIZES]:
             short = passing[:size]
-            sequence = [short] if self.watched.cost > COSTLY_STEP else [passing, short, passing]
+            sequence = [short] if self.watched.paid_cost > COSTLY_STEP else [passing, short, passing]
             with contextlib.suppress(BatchUnavailable):
                 for number, indices in enumerate(sequence):
                     if failure := self._try(self._batch(indices), seed, samples=indices).failure:
@@ -166,7 +168,7 @@ class GeneratedTrials(Trials):
         with contextlib.suppress(BatchUnavailable):
             trial = self._try(self._batch(typical[:NARROW].tolist()), 0, is_watched=True)
             if not trial.result:
-                self.narrow_trials(trial.cost / NARROW)
+                self.narrow_trials(trial.paid_cost / (size if self.run.device.hollow.is_triggered else NARROW))
         if (narrow := self.bisector.trial_batch_size) < size:
             reason = f"{split.name}: steps ran on {narrow} samples, as {size} would take too long on a CPU"
             split.sink.skip("full batches", reason)

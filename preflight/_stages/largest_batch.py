@@ -10,6 +10,8 @@ from preflight._core import budget
 from preflight._data.batches import Batches
 from preflight._search.edge_cases import typical_samples
 
+_TIMES_THE_USUAL, _NEARLY_ALL = 4, 0.99  # a tail of ordinary lengths stays under this
+
 
 class LargestBatch:
     """A split's largest batch, at any size."""
@@ -18,6 +20,17 @@ class LargestBatch:
         self._batches, self._samples = batches, _largest_samples(batches)
         self.varies = any(column.shape_varies for _, column in batches.split.records.all_columns())
         self.split, self.size = batches.split.name, len(self._samples)
+
+    def outliers(self) -> list[int]:
+        """List the samples that are far larger than nearly all others."""
+        split, found = self._batches.split, set[int]()
+        for _, column in split.records.all_columns():
+            if column.shape_varies:
+                sizes = column.sizes()
+                found.update(
+                    column.indices[sizes > _TIMES_THE_USUAL * np.quantile(sizes, _NEARLY_ALL, method="lower")].tolist()
+                )
+        return sorted(found - split.excluded)
 
     def batch(self, size: int) -> Any:
         return self._batches.form(np.resize(self._samples, size).tolist(), 0)

@@ -64,6 +64,7 @@ class _Estimate:
         largest = {batches.split.name: LargestBatch(batches) for batches in data}
         batch_of = functools.cache(lambda split, size: largest[split].batch(size))
         self._job, self._estimator = job, Estimator(job, device, lambda *key: batch_of(*key).batch)
+        self._largest = largest
         self._setups = {name: Setup(name, each.size, job.settings.precision) for name, each in largest.items()}
         machine = job.settings.machine
         self._capacity = (machine.gpu_memory_gib or 0) * 2**30
@@ -87,6 +88,7 @@ class _Estimate:
         known = evidence.PeakKnown(
             split, verdict, peak, self._capacity, setup.size, parts, uncounted, ranks=cluster.ranks, key="peak"
         )
+        known.outliers = self._largest[split].outliers()
         is_tight = peak > cluster.room
         if not (is_tight and job.framework.shrinks_batch):
             sink.observe(known)  # at once, since the rest takes several times as long

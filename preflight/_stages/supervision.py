@@ -24,7 +24,6 @@ from preflight._stages import evidence
 from preflight._stages.class_counts import counts_of
 from preflight._stages.collated import CollatedPass
 from preflight._step.bounds import Bound
-from preflight._step.cost import TOO_COSTLY, can_probe
 from preflight._targets.added_tokens import frozen_new_rows
 from preflight._targets.arrays import Arrays, arrays_of
 from preflight._targets.attention import AttentionProbe, probe_attention
@@ -37,6 +36,7 @@ from preflight._targets.tally import Tally, tally_batches
 from preflight._targets.token_targets import TokenTargets, learn
 from preflight._targets.vocabulary import Vocabulary, find_vocabulary
 from preflight._targets.watch import Around, Seen
+from preflight._tensors.cost import TOO_COSTLY, can_probe
 
 MOST_WATCHED = 4  # steps, in search of one with both targets and padding
 _PROBE_ROWS = 4  # a probe is half a dozen calls on two rows, which cost about as much as a step on so many
@@ -102,11 +102,12 @@ class Supervision:
         if self.token_targets is not None and is_sharded(self.token_targets.lookup.call.module):
             self._attention = AttentionProbe(obstacles=["a sharded model cannot be called on one rank alone"])
         elif self.token_targets is not None and not can_probe(
-            step_cost / len(self.token_targets.rows.tokens) * _PROBE_ROWS
+            step_cost / len(self.token_targets.rows.tokens) * _PROBE_ROWS / self._device.hollow.probe_saving
         ):
             self._attention = AttentionProbe(obstacles=[TOO_COSTLY])
         elif self.token_targets is not None:
-            with contextlib.suppress(budget.OutOfTime), budget.stage():  # the rule says that it was not run
+            # Where the time runs out, the rule says that it was not run.
+            with contextlib.suppress(budget.OutOfTime), budget.stage(), self._device.hollow.computing():
                 self._attention = probe_attention(self.token_targets, self._device, around)
 
     def taught(self, split: Split) -> evidence.Taught:

@@ -43,7 +43,7 @@ class TargetTracer(LoopCallback):
         self._last_backward = run.history.backwards + _MOST_BACKWARDS
         self.supervision = Supervision(run.device)
         self.source: Source | None = None  # of the batches that the watched steps took
-        self._watch = Watch(self._aside)
+        self._watch = Watch(self._aside, run.device.hollow)
         self._hooks: contextlib.ExitStack | None = None
         self._ahead: deque[tuple[Source, Arrays]] = deque(maxlen=_MOST_AHEAD)
         self._calls: Counter[Hashable] = Counter()
@@ -63,7 +63,7 @@ class TargetTracer(LoopCallback):
     def call_begins(self, call: Call) -> None:
         if self._probes and self.supervision.is_probe_due and self._hooks is None:
             with self._as_a_stage():  # here the script's own autocast is in force, and the model is where it trains
-                self.supervision.probe(alone, self._run.history.batch_cost)
+                self.supervision.probe(alone, self._run.history.full_batch_cost)
         if self.is_over:
             return
         policy = self._run.policy
@@ -79,7 +79,11 @@ class TargetTracer(LoopCallback):
                 self._hooks = contextlib.ExitStack()
                 self._hooks.enter_context(self._watch.watching())
 
+    def before(self, event: Event) -> None:
+        self._run.device.hollow.keeps_gradient = self._hooks is not None
+
     def after(self, event: Event) -> None:
+        self._run.device.hollow.keeps_gradient = False
         if self._hooks is None or self not in self._run.callbacks:  # a fork for trials has its own
             return
         self._unhook()

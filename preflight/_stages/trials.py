@@ -24,10 +24,14 @@ from preflight._step.bounds import Bound
 from preflight._step.diagnose import Diagnosis
 from preflight._step.failures import StepFailure
 from preflight._step.job import Job
+from preflight._tensors.cost import CALL
 from preflight._tensors.fields import map_leaves, tensors
+from preflight._tensors.torch_internals import BatchNorm
 
 NARROW = 4  # samples of the least batch that is tried in place of a slow one
 _TRIAL_COST = 2.0  # a step that would cost more is tried on a narrower batch
+_BYTE_COST = 1e-7  # to read, collate and hand over a byte of a sample
+_FEW_ROWS_COST = 10.0  # of the one step that a hollow run computes
 _REDRAWS = 8  # of a batch that holds NaN, to see whether chance put it there
 
 
@@ -38,6 +42,7 @@ class Trials:
         self.tried: set[int] = set()
         self.out_of_memory = False
         self.watched = TrialRecord()  # of the passing batch
+        self.full_cost = 0.0  # of a step for each of its samples, if all were computed
         self._diagnoses: dict[Fault, Diagnosis] = {}
 
     def find_passing_batch(self) -> None:
@@ -56,15 +61,46 @@ class Trials:
 
     def called(self) -> evidence.Called:
         bisector = self.bisector
-        passing = bisector.passing_batch, bisector.sample_cost
+        passing = bisector.passing_batch, self.full_cost
         return evidence.Called(self.split, self.job, self.run, *passing, self._calls_on, self.loop.ready)
+
+    def compute_few_rows(self) -> TrialRecord:
+        """Give a hollow run's rules their arithmetic, on as many samples as can be afforded."""
+        passing, size = self.bisector.passing_batch, self.split.plan.batch_size
+        least = 2 if any(isinstance(layer, BatchNorm) for layer in self.run.names) else 1
+        rows = min(size, NARROW, max(least, int(_TRIAL_COST / max(self.full_cost, CALL))))
+        is_affordable = self.full_cost * rows <= _FEW_ROWS_COST * budget.current().scale
+        if not passing or not is_affordable or self.run.device.hollow.has_hollow_weights:
+            return TrialRecord()
+        with contextlib.suppress(BatchUnavailable):
+            options = {"is_on_few_rows": True, "updates": True}
+            trial = self._try(self._batch(passing[:rows]), self.bisector.passing_seed, **options)
+            if trial.failure and trial.failure.how == "nonfinite":
+                others = np.resize(typical_samples(self.data.batches)[::-1], rows).tolist()
+                again = self._try(self._batch(others), 0, is_watched=True, seeks_nonfinite=True, **options).result
+                if again and again.failure and again.failure.how == "nonfinite":
+                    fault, found = Fault(again.failure, "always", others, 0), again.diagnosis or Diagnosis("nonfinite")
+                    self.split.sink.observe(
+                        evidence.StepFailed(self.split, fault, again.failure, found, rows=rows if rows < size else None)
+                    )
+            if trial.is_computed:
+                self.split.sink.record("device", computed_rows=rows)
+            return trial
+        return TrialRecord()
 
     def step_on(self, indices: list[int], batch: Any, seed: int) -> StepFailure | None:
         """Like `step`, but in the state that the last one left, as in an epoch."""
         return self.step(indices, batch, seed)
 
     def _try(self, batch: Any, seed: int, **options: Any) -> TrialRecord:
-        return self.loop.try_batch(batch, TrialSpec(self.split.name, seed, **options))
+        hollow = self.run.device.hollow
+        trial = self.loop.try_batch(batch, TrialSpec(self.split.name, seed, is_hollow=hollow.is_triggered, **options))
+        if trial.result and trial.result.doubt == "values" and hollow.has_left_out:
+            self.split.sink.skip(
+                "step", f"{self.split.name}: a step raised {trial.failure}, which may come of made-up values"
+            )
+            raise BatchUnavailable
+        return trial
 
     def _batch(self, indices: list[int]) -> Any:
         return self.data.batches.form(indices, self.bisector.passing_seed).batch
@@ -113,8 +149,13 @@ class Trials:
         """Narrow the batches where a whole one is costly to step or slow to read. Narrow ones find the same samples."""
         self.bisector.sample_cost, size = sample_cost, self.split.plan.batch_size
         each, allowed = max(sample_cost, self.data.batches.slow_read_s), _TRIAL_COST * budget.current().scale
+        if is_hollow := self.run.device.hollow.is_triggered:  # the step costs the same at any width, but not its data
+            records = self.split.records
+            each = max(self.data.batches.slow_read_s, _BYTE_COST * records.sample_bytes / max(1, records.described))
         if size >= 4 * NARROW and each * size > allowed:
             self.bisector.trial_batch_size = max(1, int(allowed / each) // NARROW) * NARROW
+        if is_hollow:
+            self.bisector.sample_cost = each + sample_cost * size / self.bisector.trial_batch_size
 
     def check_suspects(self) -> None:
         stepping = self.bisector.deadline

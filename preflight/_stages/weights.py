@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from preflight._core import debug
 from preflight._data.split import Split
@@ -12,7 +12,7 @@ from preflight._loop.callback import LoopCallback
 from preflight._loop.run import Run
 from preflight._stages import evidence
 from preflight._step.events import Event, Kind
-from preflight._step.movement import Movement, Stillness, trainable_in
+from preflight._step.movement import Movement, Moves, Stillness, trainable_in
 
 
 class Weights(LoopCallback):
@@ -40,17 +40,22 @@ class Weights(LoopCallback):
                 if self._is_due(self._stillness.backwards - 1):
                     self._trainable |= trainable_in(run.parameters.values(), run.updates.optimizers)
 
-    def evidence(self, train: Split, is_finished: bool) -> evidence.WeightsWatched:
+    def evidence(self, train: Split, is_finished: bool, on_few_rows: Sequence[Moves] = ()) -> evidence.WeightsWatched:
+        """`on_few_rows` are the updates of a computed trial, where the run's own were left out."""
         run, history = self._run, self._run.history
         trainable = self._trainable | trainable_in(run.parameters.values(), run.updates.optimizers)
         watched = evidence.WeightsWatched(
             train, run.parameters, run.updates.optimizers, self._movement.moves, trainable
         )
         watched.is_whole_run = is_finished and history.jumped_at is None
+        watched.is_hollow = history.left_out_from is not None
         has_losses = bool(history.losses) and all(math.isfinite(loss) and loss != 0 for loss in history.losses)
         watched.has_signal = has_losses and not self._stillness.has_gradient
+        for moves, computed in zip(watched.moves, on_few_rows, strict=False):
+            moves.updates, moves.resolutions, moves.dtype = computed.updates, computed.resolutions, computed.dtype
+            moves.is_assumed = computed.is_assumed
         # An optimizer that was built and has not stepped is a fault of the order, or is still accumulating.
-        if watched.moves or not run.updates.has_optimizer:
+        if (watched.moves or not run.updates.has_optimizer) and history.left_out_from is None:
             watched.stillness = self._stillness
         return watched
 

@@ -15,9 +15,9 @@ from preflight._core import debug
 from preflight._core.words import shortened
 from preflight._device.device import RefusalDetails
 from preflight._step.failures import Cause, StepFailure
-from preflight._step.operations import IndexGuard, Limit, Role
 from preflight._step.trace import Invocation, Trace, describe, shapes
 from preflight._tensors.fields import children, map_leaves, storage_of, tensors, tensors_in
+from preflight._tensors.operations import IndexGuard, Limit, Role
 from preflight._tensors.torch_internals import TorchDispatchMode
 
 # The attribute in which a layer states the size that it takes, and the dimension that must have it.

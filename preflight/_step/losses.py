@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from preflight._step.provenance import Provenance
+from preflight._tensors.marks import is_made_up
 
 _ELEMENTWISE = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "kl_div"}
 _SUBTRACTIONS = {"sub", "__sub__", "__rsub__", "subtract"}
@@ -41,8 +42,8 @@ def doubt_about(name: str, args: Any, kwargs: dict[str, Any], provenance: Proven
         problem = "one-class"
     elif name in ("cross_entropy", "binary_cross_entropy_with_logits"):
         problem = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}.get(type(_maker(output)).__name__)
-    elif name in ("nll_loss", "kl_div", "ctc_loss") and output.requires_grad and (output.detach() > 1e-3).any():
-        problem = "not-logs"
+    elif name in ("nll_loss", "kl_div", "ctc_loss") and output.requires_grad and not is_made_up(output):
+        problem = "not-logs" if (output.detach() > 1e-3).any() else None
     if problem is None:
         return None
     field = next(iter(provenance.fields(target)), None) if problem == "broadcast" else None

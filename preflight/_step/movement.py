@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from preflight._core import debug
+from preflight._hollow.values import WEIGHTS_SPREAD
 from preflight._step.events import Event, Kind, Observer
 from preflight._step.optimizers import parameters_of
+from preflight._tensors.marks import is_made_up
 
 _MOST_TENSORS, _MOST_VALUES = 128, 2048  # of an optimizer, and of each: enough for a share to the nearest percent
 _MOST_OPTIMIZERS = 8  # more are those of further folds
@@ -43,6 +46,7 @@ class Moves:
     dtype: torch.dtype = torch.float32  # of most of its values
     # For each sampled tensor: how many values an entry stands for, and the least update that changes each.
     resolutions: list[tuple[float, torch.Tensor]] = field(default_factory=list)
+    is_assumed: bool = False  # those are of weights of the usual size, since its own are made up
 
     def share_moved_by(self, update: float) -> float:
         """Return the share of the values that an update of this size would change."""
@@ -89,7 +93,11 @@ class Movement(Observer):
         before, self._before = self._before, []
         if before:
             with debug.suppress(Exception), self._aside(), torch.no_grad():
-                _compare(self._by_id[id(event.subject)], _rate_of(event.subject, _PEAKS[:1]), before)
+                moves = self._by_id[id(event.subject)]
+                if not any(is_made_up(each) for each, _, _ in before):
+                    _compare(moves, _rate_of(event.subject, _PEAKS[:1]), before)
+                elif not moves.resolutions:
+                    _assume_usual_weights(moves, [each for each, _, _ in before if each.ndim > 1])
 
 
 class Stillness:
@@ -142,12 +150,24 @@ def _compare(moves: Moves, rate: float | None, before: list[tuple[torch.Tensor, 
         is_due, weight = gradient != 0, parameter.numel() / len(values)
         with_gradient += weight * int(is_due.sum())
         changed += weight * int((_sample(parameter) != values)[is_due].sum())
-        resolutions.append((weight, values[is_due].abs().float() * torch.finfo(values.dtype).eps / 4))
+        resolutions.append((weight, _least_updates(values[is_due], values.dtype)))
         dtypes[values.dtype] += parameter.numel()
     if resolutions:
         moves.updates.append(Update(rate, with_gradient, changed))
     if with_gradient:
         moves.resolutions, moves.dtype = resolutions, dtypes.most_common(1)[0][0]
+
+
+def _assume_usual_weights(moves: Moves, matrices: list[torch.Tensor]) -> None:
+    """Where the update is left out, its rate and the weights' type still say whether it would round away."""
+    if matrices:
+        moves.dtype, moves.is_assumed = max(matrices, key=torch.numel).dtype, True
+        values = torch.from_numpy(np.random.default_rng(0).normal(0, WEIGHTS_SPREAD, _MOST_VALUES))
+        moves.resolutions = [(1.0, _least_updates(values, moves.dtype))]
+
+
+def _least_updates(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return values.abs().float() * torch.finfo(dtype).eps / 4
 
 
 def _rate_of(optimizer: Any, keys: tuple[str, ...]) -> float | None:

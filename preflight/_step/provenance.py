@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from preflight._step.bounds import Bound
-from preflight._step.operations import Limit
 from preflight._tensors.fields import storage_of, tensors, tensors_in
+from preflight._tensors.operations import Limit
 from preflight._tensors.storage_map import StorageMap
 
 _COPIES = {"_to_copy", "clone", "_unsafe_view", "constant_pad_nd", "_reshape_copy", "lift_fresh_copy"}

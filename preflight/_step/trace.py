@@ -21,14 +21,15 @@ from torch.overrides import TorchFunctionMode
 
 from preflight._core.failure import Frame, is_users, users_line
 from preflight._device.device import Device
+from preflight._hollow.mode import LEFT_OUT_COST
 from preflight._step.backward import nodes_from
 from preflight._step.bounds import Bound
-from preflight._step.cost import cost_of
 from preflight._step.losses import LossDoubt, doubt_about
-from preflight._step.operations import Limit, enforce, limits_of, require_valid_values
 from preflight._step.provenance import Provenance
+from preflight._tensors.cost import cost_of
 from preflight._tensors.fields import storage_of, tensors, tensors_in
-from preflight._tensors.torch_internals import TorchDispatchMode, function_of, operation_name
+from preflight._tensors.operations import Limit, enforce, limits_of, require_valid_values
+from preflight._tensors.torch_internals import TorchDispatchMode, function_of, is_in_backward, operation_name
 
 _TRAIL_LENGTH = 5  # layers before the failing one: enough to see where a shape went wrong
 _MOST_SHAPES = 3  # of one layer's inputs or outputs, so that its entry stays one line
@@ -98,7 +99,8 @@ class Trace:
     saved_by: dict[Place, set[int]] = field(default_factory=dict)  # the storages that each call may have saved
     changed_at: dict[int, Place] = field(default_factory=dict)  # where each was last changed in place
     called: set[torch.nn.Module] = field(default_factory=set)
-    cost: float = 0.0  # of the operations so far
+    cost: float = 0.0  # of the operations so far, if all were computed
+    operations: int = 0
     modes: list[Any] = field(default_factory=list)  # that are entered while it watches
 
     @contextlib.contextmanager
@@ -125,6 +127,11 @@ class Trace:
                 place = Place(None, Frame(code.co_filename, code.co_firstlineno, "").place, function_of(node).__name__)
                 node.register_prehook(lambda _, place=place: setattr(self, "in_backward", place))
 
+    @property
+    def paid_cost(self) -> float:
+        """The cost of the operations as they were run."""
+        return self.operations * LEFT_OUT_COST if self.run.device.hollow.is_triggered else self.cost
+
     def place(self, operation: str) -> Place:
         names = (self.run.names.get(call.function) for call in reversed(self.open_modules))
         return Place(next(filter(None, names), None), users_line(sys._getframe()), operation)
@@ -140,10 +147,14 @@ class Trace:
             raise
 
     def _enter_module(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+        if is_in_backward():  # a checkpointed block, which is left by an exception and must not be held
+            return
         self.called.add(module)
         self.open_modules.append(Invocation(module, args, {}, self.place(type(module).__name__)))
 
     def _leave_module(self, module: torch.nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if is_in_backward():
+            return
         while self.open_modules and self.open_modules.pop().function is not module:
             pass  # the user's code caught a failure of the ones above
         if self.run.names.get(module) and next(module.children(), None) is None:
@@ -177,7 +188,8 @@ class _Calls(TorchFunctionMode):
             self._inspect(name, args, kwargs)
             result = function(*args, **kwargs)
         except Exception as error:
-            trace.failed_call = Invocation(function, args, kwargs, trace.place(name), str(error))
+            if not is_in_backward():
+                trace.failed_call = Invocation(function, args, kwargs, trace.place(name), str(error))
             raise
         returns_its_input = bool(args) and isinstance(args[0], torch.Tensor) and result is args[0]
         if name == "__setitem__" or (returns_its_input and (name.endswith("_") or kwargs.get("inplace"))):
@@ -228,7 +240,7 @@ class _Operations(TorchDispatchMode):
             raise
         with suspended():
             trace.used.update(storage_of(t) for t in tensors_in(args) if t.is_leaf and t.requires_grad)
-            trace.cost += cost_of(operation, args, result)
+            trace.cost, trace.operations = trace.cost + cost_of(operation, args, result), trace.operations + 1
             trace.provenance.follow(name, args, kwargs, result)
             if before < _Badness.NAN and (after := _worst(result)) > before:
                 place = trace.in_backward or trace.place(name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from preflight._device.device import Device
-from preflight._device.meta import COPIES_TO_UNDO, has_room_for
+from preflight._step.copies import COPIES_TO_UNDO, has_room_for
 from preflight._step.events import Event, Kind, Observer
 from preflight._step.optimizers import parameters_of
 from preflight._tensors.snapshot import Snapshot

@@ -11,6 +11,7 @@ import torch
 
 from preflight._core import debug
 from preflight._targets.token_targets import TokenTargets
+from preflight._tensors.marks import is_made_up
 
 # Resizing puts a new row at the mean of the others, and a reserved row is zero. A trained one is far from both.
 _NEAR = 0.05
@@ -25,7 +26,9 @@ def frozen_new_rows(token_targets: TokenTargets) -> set[int]:
     weight = getattr(embedding, "weight", None)
     if vocabulary.config is None or type(weight) is not torch.nn.Parameter or not weight.is_floating_point():
         return set()
-    if any(each.requires_grad for each in _with_adapter(embedding, token_targets.lookup.call.module).parameters()):
+    if is_made_up(weight) or any(
+        each.requires_grad for each in _with_adapter(embedding, token_targets.lookup.call.module).parameters()
+    ):
         return set()
     count = len(weight)
     candidates = sorted({*range(max(0, count - _MOST_ADDED), count), *vocabulary.specials.marks} & set(range(count)))

@@ -18,8 +18,10 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from preflight._core import debug
+from preflight._hollow.mode import Hollow
 from preflight._step.wiring import loss_in
 from preflight._tensors.fields import tensors
+from preflight._tensors.marks import is_made_up
 from preflight._tensors.torch_internals import LossModule, after_every_module
 
 Around = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -89,9 +91,9 @@ class Seen:
 
 
 class Watch:
-    def __init__(self, aside: Around) -> None:
+    def __init__(self, aside: Around, hollow: Hollow) -> None:
         """`aside` is the context for preflight's own arithmetic in the middle of a step."""
-        self._aside = aside
+        self._aside, self._hollow = aside, hollow
         self._seen = Seen()
         self._open: list[torch.nn.Module] = []
         self._call: Call | None = None
@@ -132,7 +134,11 @@ class Watch:
             if not self._open:
                 call.args, call.kwargs, call.trains = args, dict(kwargs), bool(outputs)
                 loss = loss_in(output)
-                call.loss = float(loss.detach()) if isinstance(loss, torch.Tensor) and not loss.ndim else None
+                call.loss = (
+                    float(loss.detach())
+                    if isinstance(loss, torch.Tensor) and not loss.ndim and not is_made_up(loss)
+                    else None
+                )
                 self._seen.calls.append(call)
 
     def _note_lookup(self, call: Call, module: torch.nn.Module, args: Any, output: Any) -> None:
@@ -154,7 +160,7 @@ class Watch:
         forms = [(shape, axes) for shape in shapes for axes in _orders_of(tensor.shape, shape)]
         mark = object()
         if forms and (self._last is None or tensor.shape[-1] >= self._last[1].shape[-1] or self._open):
-            self._last = mark, tensor.detach()
+            self._last = None if is_made_up(tensor) else (mark, tensor.detach())
         tensor.register_hook(functools.partial(self._note_gradient, self._seen, call, module, name, forms, mark))
 
     def _note_gradient(
@@ -163,6 +169,8 @@ class Watch:
         if seen is not self._seen or gradient is None:
             return
         seen.has_backward = True
+        if is_made_up(gradient) and not self._hollow.keeps_gradient:
+            return
         with debug.suppress(Exception), self._aside(), torch.no_grad():
             if len(seen.gradients) < _MOST_HEADS and 0 < (each := gradient[0].numel()) <= _LARGEST_SAMPLE:
                 kept = gradient[: max(1, _MOST_KEPT_VALUES // each)].float().cpu().numpy().copy()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from preflight._tensors.fields import as_array, leaves
+from preflight._tensors.marks import is_made_up
 
 Digests = dict[str, object]
 _MOST_LEAVES = 256  # samples that differ do so among their first fields
@@ -40,10 +41,10 @@ def array_digest(array: Any) -> int:
 
 
 def spread_of(value: Any) -> np.ndarray | None:
-    """Return a few values from all over a plain tensor of floats, or None for anything else."""
+    """Return a few values from all over a plain tensor of true floats, or None for anything else."""
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or not value.is_floating_point():
         return None
-    if value.layout != torch.strided or value.is_meta:
+    if value.layout != torch.strided or value.is_meta or is_made_up(value):
         return None
     flat = value.detach().reshape(-1)
     values: np.ndarray = flat[:: (len(flat) // _SPREAD) | 1].to("cpu", torch.float64, copy=True).numpy()

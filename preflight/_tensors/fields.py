@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
 
+_NO_TENSORS = {int, float, bool, str, type(None)}
 MOST_DEPTH = 16  # no sample nests deeper, unless it refers to itself
 
 
@@ -144,11 +145,21 @@ def is_image(value: Any) -> bool:
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     """Quicker than `fields.tensors`, for an operation's arguments."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+    found: list[torch.Tensor] = []
+    _gather((value,), found)
+    return iter(found)
+
+
+def _gather(items: Iterable[Any], found: list[torch.Tensor]) -> None:
+    for item in items:
+        if type(item) in _NO_TENSORS:
+            continue
+        if isinstance(item, (tuple, list)):
+            _gather(item, found)
+        elif isinstance(item, dict):
+            _gather(item.values(), found)
+        elif isinstance(item, torch.Tensor):
+            found.append(item)
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:

@@ -22,6 +22,7 @@ ESSENTIAL = (
     "torch.optim:Optimizer.zero_grad",
     "torch.nn:Module.zero_grad",
     "torch.nn:Parameter.grad",
+    "torch.distributions:Distribution._validate_args",
     "torch.amp:GradScaler.scale",
     *(f"torch:Tensor.{name}" for name in ("retain_grad", "register_hook", "mul_", "add_", "sub_", "lerp_")),
 )
@@ -31,6 +32,7 @@ BY_RULE = {
     "checkpoint": (
         "torch.serialization:_save",
         "torch.serialization:_legacy_save",
+        "torch.serialization:_load",
         "torch:load",
         "torch.nn:Module.state_dict",
         "torch.nn:Module.load_state_dict",
@@ -38,9 +40,9 @@ BY_RULE = {
     ),
     "data-order": ("torch:manual_seed", "torch.random:manual_seed"),
     "device-memory": (
+        "torch:save",
         "torch.amp:GradScaler._maybe_opt_step",
         "torch.optim.optimizer:_get_foreach_kernels_supported_devices",
-        "torch.optim.optimizer:_foreach_supported_types",
     ),
     "device-mismatch": (
         *(f"torch:autocast.{name}" for name in ("__init__", "__enter__", "__exit__")),

@@ -11,17 +11,16 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.loss import _Loss as LossModule
-from torch.utils import _device, _python_dispatch, _pytree
+from torch.utils import _device, _python_dispatch
 from torch.utils.data._utils import worker
 
 from preflight._system.patch import Patch, patched
 from preflight._tensors.fields import tensors_in
 from preflight._tensors.patch_targets import BY_RULE, why_unpatched
 
-__all__ = ["BatchNorm", "DataDependentOutputException", "FakeTensorMode", "LossModule"]
+__all__ = ["BatchNorm", "LossModule"]
 
 # Where the autograd engine is entered: past every `__torch_function__`, and before any of the graph runs.
 BACKWARD_ENTRY = torch.autograd, "_engine_run_backward"
@@ -32,12 +31,14 @@ CLIPPING_ENTRIES: list[tuple[Any, str]] = [
     (torch.nn.utils, "clip_grad_value_"),
 ]
 ARCHIVE_SAVING = torch.serialization, "_save"  # its second argument writes the records of the archive
+ARCHIVE_LOADING = torch.serialization, "_load"  # its first argument reads them
 # It refuses SyncBatchNorm in a module that is on the CPU.
 DDP_SYNC_NORM_CHECK = torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle"
 SAVING_ENTRIES: list[tuple[Any, str]] = [ARCHIVE_SAVING, (torch.serialization, "_legacy_save")]
 COLLECTOR_LOSES_STORAGES = torch.__version__ < "2.14"  # it does in 2.6, and not in 2.14; those between are untried
 
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _HigherOrderOperator = torch._ops.HigherOrderOperator
 _call_operator = _HigherOrderOperator.__call__
 
@@ -64,6 +65,64 @@ class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # steps run eagerly, and guarding against the compiler would import it, which takes seconds
+
+
+def passing_higher_order() -> Patch:
+    """Do for a mode that is pushed, and not entered, what entering it would."""
+    return _HigherOrderOperator, "__call__", _call_unwatched
+
+
+def push_beneath(mode: TorchDispatchMode) -> bool:
+    """Put a dispatch mode at the bottom of the stack, unless it is on it. Returns whether it was pushed."""
+    if mode in (modes := _python_dispatch._get_current_dispatch_mode_stack()):
+        return False
+    _refill_dispatch_modes([mode, *modes])
+    return True
+
+
+def remove_mode(mode: TorchDispatchMode) -> None:
+    _refill_dispatch_modes([each for each in _python_dispatch._get_current_dispatch_mode_stack() if each is not mode])
+
+
+def _refill_dispatch_modes(modes: list[Any]) -> None:
+    for mode in reversed(_python_dispatch._get_current_dispatch_mode_stack()):
+        _python_dispatch._pop_mode(getattr(mode, "_mode_key", None))
+    for mode in modes:
+        _python_dispatch._push_mode(mode)
+
+
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+without_function_modes = torch._C.DisableTorchFunction
+without_dispatch_modes = torch._C._DisableTorchDispatch
+
+
+@contextlib.contextmanager
+def without_any_mode() -> Iterator[None]:
+    with without_function_modes(), without_dispatch_modes():
+        yield
+
+
+def is_composite(operation: Any) -> bool:
+    """Return whether an operation is only a call of others. A mode sees it whole where autograd is switched off."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operation.name())
+    return (
+        torch._C._dispatch_has_kernel(operation.name())
+        and has_kernel(_COMPOSITE)
+        and not has_kernel(torch._C.DispatchKey.CPU)
+    )
+
+
+def decomposed(operation: Any, args: Any, kwargs: Any, mode: TorchDispatchMode) -> Any:
+    """Run a composite operation from inside a mode, which then sees its parts."""
+    _python_dispatch._push_mode(mode)
+    try:
+        return operation._op_dk(_COMPOSITE, *args, **kwargs)
+    finally:
+        _python_dispatch._pop_mode()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def _call_unwatched(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -182,15 +241,12 @@ def cublas_cleaners() -> list[tuple[Any, str]]:
 
 
 def foreach_by_default() -> list[Patch]:
-    """Make torch's optimizers update all their weights at once wherever they would on CUDA, fake weights too."""
+    """Make torch's optimizers update all their weights at once wherever they would on CUDA."""
     module = sys.modules[torch.optim.Optimizer.__module__]
     if why_unpatched(BY_RULE["device-memory"]):
         return []
-    devices = [*module._get_foreach_kernels_supported_devices(), "cpu", "meta"]
-    return [
-        (module, "_get_foreach_kernels_supported_devices", lambda: devices),
-        (module, "_foreach_supported_types", [*module._foreach_supported_types, FakeTensor]),
-    ]
+    devices = [*module._get_foreach_kernels_supported_devices(), "cpu"]
+    return [(module, "_get_foreach_kernels_supported_devices", lambda: devices)]
 
 
 def scaler_never_skipping() -> Patch:
@@ -247,8 +303,15 @@ def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
 
 def with_tensors(values: Any, tensors: Iterable[torch.Tensor]) -> Any:
     """Return an operation's arguments with these tensors, in order, in the place of their own."""
-    others = iter(tensors)
-    return _pytree.tree_map_only(torch.Tensor, lambda _: next(others), values)
+    return _with_tensors(values, iter(tensors))
+
+
+def _with_tensors(value: Any, others: Iterator[torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return next(others)
+    if type(value) in (list, tuple):
+        return type(value)([_with_tensors(part, others) for part in value])
+    return {name: _with_tensors(part, others) for name, part in value.items()} if type(value) is dict else value
 
 
 class SpareAutocast:
@@ -377,6 +440,7 @@ def version_restorer(tensor: torch.Tensor) -> Callable[[], object]:
     return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor).__exit__
 
 
+@functools.cache
 def operation_name(operation: Any) -> str:
     """Return `add_` for `aten.add_.Tensor`."""
     return str(operation._schema.name).partition("::")[2]
@@ -459,13 +523,18 @@ def function_of(node: Any) -> Any:
     return getattr(node, "_forward_cls", None)
 
 
+def mend_dispatch_keys() -> None:
+    """Turn the dispatch modes on again that have outlasted a guard of the dispatch keys."""
+    for key in (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot):
+        torch._C._dispatch_tls_set_dispatch_key_included(key, torch._C._len_torch_dispatch_stack() > 0)
+
+
 def modes_across_inference() -> Patch:
     """Let a dispatch mode begin or end inside `inference_mode`, whose exit puts back the dispatch keys that it met."""
-    leave, keys = torch.inference_mode.__exit__, torch._C.DispatchKey
+    leave = torch.inference_mode.__exit__
 
     def leave_and_mend(*args: Any) -> None:
         leave(*args)
-        for key in (keys.Python, keys.PythonTLSSnapshot):
-            torch._C._dispatch_tls_set_dispatch_key_included(key, torch._C._len_torch_dispatch_stack() > 0)
+        mend_dispatch_keys()
 
     return torch.inference_mode, "__exit__", leave_and_mend

@@ -38,6 +38,12 @@ def reloaded(y):
     return y + torch.load(file)
 
 
+def copies_in_inference(y):
+    with torch.inference_mode():
+        wide = y.byte().to(torch.float32).sub_(y) + y.T.reshape(16, 3) + y.T.contiguous().view(16, 3)
+    return y + wide.clone()
+
+
 def default_device(y):
     with torch.device("cuda"):
         return y + torch.ones(3)
@@ -70,6 +76,7 @@ REFUSED = {
     "bce": lambda y: under_autocast(lambda: F.binary_cross_entropy(y.sigmoid(), torch.ones_like(y))),
 }
 ALLOWED = {
+    "copies in inference mode": copies_in_inference,
     "device=": lambda y: y + torch.ones(3, device=y.device) + torch.tensor([1.0], device="cuda"),
     "moves": lambda y: (
         y + torch.ones(3).cuda() + torch.ones(3).to("cuda:0") + torch.ones(3).to(y) + torch.ones(3).to(0)

@@ -15,12 +15,13 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from preflight._core.failure import Failure
+from preflight._core.settings import Machine
 from preflight._device.simulated import SimulatedGpu
 
 
 @pytest.fixture
 def gpu():
-    with (device := SimulatedGpu("cuda", 24)).active():
+    with (device := SimulatedGpu("cuda", Machine(gpu_memory_gib=24))).active():
         yield device
 
 

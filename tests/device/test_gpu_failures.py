@@ -14,7 +14,8 @@ import preflight
 from preflight._device.device import Device
 from preflight._session import in_process
 from preflight._stages import device as choice
-from preflight._step.operations import IndexGuard
+from preflight._tensors.marks import is_hollow
+from preflight._tensors.operations import IndexGuard
 
 
 class SmallGpu(Device):
@@ -36,7 +37,7 @@ def gpu(monkeypatch):
 
 def running_out_above(most, error):
     def forward(net, x):
-        if not isinstance(x, torch._subclasses.FakeTensor) and len(x) > most:
+        if not is_hollow(net.fc.weight) and len(x) > most:
             raise error()
         return net.fc(x)
 

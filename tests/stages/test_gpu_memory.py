@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import RARE, Net, Samples, assert_clean, check_model, features, loader, only, rarely, skipped, write
+from support import RARE, Net, Samples, assert_clean, check_model, features, loader, only, rarely, write
 from torch import nn
 
 import preflight
@@ -67,7 +67,7 @@ def test_a_model_too_large_for_this_machine_is_estimated_without_its_weights(tmp
         def data():
             return torch.utils.data.TensorDataset(torch.randn(8, 2**14), torch.randn(8, 2**14))
         def model():
-            return torch.nn.Sequential(*(torch.nn.Linear(2**14, 2**14, bias=False) for _ in range(2048)))
+            return torch.nn.Sequential(*(torch.nn.Linear(2**14, 2**14, bias=False) for _ in range(256)))
         """
     config = """
         dataset: {_target_: pipeline.py:data}
@@ -78,8 +78,8 @@ def test_a_model_too_large_for_this_machine_is_estimated_without_its_weights(tmp
         checks: {simulate: always, backward: false}
         """
     report = preflight.run(write(tmp_path, pipeline_py=pipeline, job_yaml=config))
-    assert "fsdp over 32 GPUs" in (fix := only(report, "device-memory").fix) and "leave out gradients" in fix
-    assert report.to_dict()["memory"]["parts"]["parameters"] == 2**41 and "not allocated" in skipped(report)["step"]
+    assert "fsdp over 4 GPUs" in (fix := only(report, "device-memory").fix) and "leave out gradients" in fix
+    assert report.to_dict()["memory"]["parts"]["parameters"] == 2**38 and report.to_dict()["device"]["hollow"]
 
 
 class SmallDevice(Device):

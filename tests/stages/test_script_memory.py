@@ -1,13 +1,8 @@
-"""A script's memory on the simulated GPU, and a model that is too large to be run here."""
-
-import json
+"""A script's memory on the simulated GPU."""
 
 import pytest
-import yaml
 from scripts import check_script
 from support import assert_clean, only, skipped
-
-import preflight
 
 pytestmark = pytest.mark.heavy
 
@@ -81,45 +76,10 @@ def test_a_run_that_stops_short_of_its_update_is_not_said_to_fit(tmp_path):
     assert memory["verdict"] is None and "an optimizer's state" in skipped(report)["device-memory"]
 
 
-def test_a_step_that_outgrows_this_machine_is_stopped(tmp_path):
-    huge = "held = [torch.empty(2**28, device=device) for _ in range(2**12)]"  # whose pages are never touched
-    report, memory = check(tmp_path, "optimizer.step()", huge, machine={"gpu_memory_gib": 0.5})
-    assert "this machine has no more" in skipped(report)["script"] and "the rest of a step" in memory["uncounted"]
-    assert only(report, "device-memory")
-
-
-def test_a_model_too_large_for_this_machine_is_not_built(tmp_path):
-    script = """
-        import torch
-        try:
-            model = torch.nn.Sequential(*(torch.nn.LayerNorm(8) for _ in range(2)))
-            for layer in range(2**12):
-                model.register_parameter(f"w{layer}", torch.nn.Parameter(torch.empty(2**28)))
-        except Exception:
-            pass
-        """
-    report = check_script(tmp_path, script)
-    (finding,) = report.findings
-    assert report.verdict == "inconclusive" and "They were not loaded" in finding.message
-    assert "too large for this machine" in report.to_dict()["script"]["stopped"]
-
-
-def test_a_pretrained_model_too_large_is_not_loaded_and_the_config_that_is_offered_answers(tmp_path):
-    pytest.importorskip("transformers")
-    (tmp_path / "weights").mkdir()
-    sizes = {"hidden_size": 2**15, "intermediate_size": 2**22, "num_hidden_layers": 2, "num_attention_heads": 256}
-    (tmp_path / "weights" / "config.json").write_text(json.dumps({"model_type": "llama", "dtype": "bfloat16"} | sizes))
-    script = """
-        import torch, transformers
-        def data():
-            return [{"input_ids": row, "labels": row} for row in torch.randint(99, (4, 16))]
-        if __name__ == "__main__":
-            transformers.AutoModelForCausalLM.from_pretrained("weights")
-        """
-    (finding,) = check_script(tmp_path, script).findings
-    config = yaml.safe_load(finding.fix.partition("\n")[2].replace("FILE.py:DATASET", "train.py:data"))
-    (tmp_path / "job.yaml").write_text(json.dumps(config | {"checks": {"simulate": "always"}}))
-    assert preflight.run(tmp_path / "job.yaml").to_dict()["memory"]["verdict"] == "does not fit"
+def test_a_step_that_outgrows_this_machine_is_counted_to_its_end(tmp_path):
+    huge = "optimizer.step(); held = [torch.empty(2**28, device=device) for _ in range(2**8)]"
+    report, memory = check(tmp_path, "optimizer.step()", huge, machine={"gpu_memory_gib": 80}, real_steps=3)
+    assert only(report, "device-memory") and memory["peak_bytes"] > 2**38 and report.to_dict()["script"]["finished"]
 
 
 FRAMEWORKS = {

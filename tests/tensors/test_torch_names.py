@@ -2,7 +2,6 @@
 
 import multiprocessing
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -83,12 +82,10 @@ def test_default_device():
     assert _torch.default_device() is None
 
 
-def test_fake_tensors_replace_a_modules_own():
+def test_a_modules_own_tensors_are_replaced():
     layer = nn.BatchNorm1d(2)
-    with _torch.FakeTensorMode():
-        _torch.replace_tensors(layer, lambda tensor: torch.empty(tensor.shape))
-        with pytest.raises(_torch.DataDependentOutputException):
-            layer.running_mean[0].item()
+    _torch.replace_tensors(layer, lambda tensor: torch.full(tensor.shape, 7.0))
+    assert all((tensor == 7).all() for tensor in layer.state_dict().values())
     assert isinstance(layer, _torch.BatchNorm) and isinstance(nn.MSELoss(), _torch.LossModule)
 
 

@@ -23,6 +23,7 @@ from preflight._loop.run import Run
 from preflight._rules.rule import Rule
 from preflight._step.events import Event, Kind
 from preflight._system.patch import Patch
+from preflight._tensors.marks import is_made_up
 
 _SAMPLED = 8  # matrices of each load, from its first layer to its last
 _LEAST_VALUES, _MOST_VALUES = 256, 2048  # of each. With 256, chance gives a correlation of about 0.06
@@ -129,6 +130,7 @@ class LoadLog(LoopCallback):
 def _samples_of(module: nn.Module, names: list[str]) -> dict[str, torch.Tensor]:
     weights = dict(module.named_parameters())
     kept = {name: weights[name] for name in names if name in weights and weights[name].is_floating_point()}
+    kept = {name: each for name, each in kept.items() if not is_made_up(each)}
     return {name: each.detach().flatten()[:_MOST_VALUES].cpu().float().clone() for name, each in kept.items()}
 
 

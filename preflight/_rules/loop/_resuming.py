@@ -88,8 +88,8 @@ def _doubt(resumed: evidence.Resumed) -> str | None:
     if any(os.path.basename(path) in result.failure.text for path in resumed.later_files):
         return "a file that the script writes only later"
     judges_values = result.failure.what == "AssertionError" or result.failure.how == "nonfinite"
-    if result.doubt != "none" or (judges_values and not cut.is_real):
-        return "the replayed values"
+    if result.doubt != "none" or (judges_values and cut.true_until is not None):
+        return "the made-up values"
     if cut.jumped_at is not None and result.doing == "scheduler":
         return "the jumped steps"
     return None

@@ -2,7 +2,8 @@
 
 Why it matters: the hours of training are spent, and the weights that they gave are lost.
 Found by: letting the script save and load in its scratch space, and noting at which step each `state_dict()` that it
-    uses was taken. What it writes is projected over the real run, against the free space of the job's folder.
+    uses was taken. What it writes is projected over the real run, against `machine.disk_gib` or else the
+    free space of the job's folder. For a simulated GPU, whose disk may be another, the latter gives only `info`.
     Loaded weights are compared with those of the first step, for a load that set nothing or was initialised over.
     With `resume_args`, or where it looks for its own checkpoint, it is cut off after one and started again. Its step,
     weights, optimizer's state and rates are then compared with the uncut run's.
@@ -144,7 +145,9 @@ def _check(ran: evidence.ScriptRan) -> Iterator[Finding | None]:
     if alias := ran.callback(StateLog).alias:
         yield _of_an_alias(alias)
     yield from lost_weights(RULE, ran.callback(LoadLog))
-    yield _of_the_disk(ran)
+    if (full := _of_the_disk(ran)) and ran.run.device.simulated and not ran.settings.machine.disk_gib:
+        full = RULE.adopt(full, severity="info", fix=f"{full.fix}. If it will train elsewhere, set machine.disk_gib")
+    yield full
     require_end(ran)
 
 
@@ -159,7 +162,7 @@ def _of_an_alias(alias: Alias) -> Finding:
 
 
 def _of_the_disk(ran: evidence.ScriptRan) -> Finding | None:
-    history, free = ran.run.history, ran.containment.free_bytes
+    history, free = ran.run.history, (ran.settings.machine.disk_gib or 0) * 2**30 or ran.containment.free_bytes
     writes = [write for write in ran.containment.writes() if not os.path.isabs(write.path)]  # others may be elsewhere
     if not history.saves or not free:
         return None

@@ -173,7 +173,7 @@ def _gone(course: _Course) -> Finding | None:
     step = course.rates.steps[first := int(gone.argmax())]
     follows_a_score = not course.schedules or any(isinstance(s.scheduler, ReduceLROnPlateau) for s in course.schedules)
     if follows_a_score and not zero.any():
-        is_made_up = not history.is_real and step > (history.made_up_from or 0)
+        is_made_up = history.true_until is not None and step > history.true_until
         if sum(each <= step for each in history.validations) > 1 or (is_made_up and course.schedules):
             return None
     message = f"The learning rate is gone by step {step:,} of {history.steps:,}.{_pace(course)}"

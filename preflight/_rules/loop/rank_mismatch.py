@@ -44,14 +44,14 @@ def _compare(ran: evidence.ScriptRan) -> Iterator[Finding]:
     rank = rank_of(ran.run)
     assert rank.collective_log is not None
     departures = rank.collective_log.departures.values()
-    doubt = None if ran.run.history.is_real else _doubt([each.replica for each in departures])
+    doubt = None if ran.run.history.true_until is None else _doubt([each.replica for each in departures])
     if ran.result.reason == MISMATCHED:
         if doubt and not any(each.is_by_rank for each in departures):
             raise Skip(f"{_where(rank.collective_log)}, which may come of {doubt}, and so could not be verified")
         yield _mismatch(ran, rank.collective_log)
         return
     replicas = replicas_of(ran.run)
-    if finding := _other_rates(replicas, ran.run.history.made_up_from if doubt else None) or _drift(replicas):
+    if finding := _other_rates(replicas, ran.run.history.true_until if doubt else None) or _drift(replicas):
         yield finding
     require_end(ran)
     if (rank.stated_size or 0) > rank.size:

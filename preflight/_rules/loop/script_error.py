@@ -1,7 +1,7 @@
 """The script raises, exits with a failure or hangs, and no other rule explains it.
 
 Why it matters: code that runs only late in a job is tested only late in a job.
-Found by: running it to its end, with real steps and then replayed ones. A failure that may rest on replayed values is
+Found by: running it to its end, with real steps and then replayed ones. A failure that may rest on made-up values is
     confirmed by a second run, under other values and with real steps before it.
 Not reported: what rests on a score, such as an assertion on accuracy, and what containment has caused. The report
     says where the run stopped instead.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from preflight._core.finding import Finding
-from preflight._core.words import agree, field_name, listed, share_of
+from preflight._core.words import agree, counted, field_name, listed, share_of
 from preflight._rules.loop._scripts import when
 from preflight._rules.rule import Rule
 from preflight._stages import evidence
@@ -28,6 +28,9 @@ def step_finding(rule: Rule, failed: evidence.StepFailed, what: str, fix: str) -
         effect = f"the first {'validation' if split.name == 'val' else 'training'} step fails"
     if failed.moment:
         effect = f"training {'is lost to NaN' if failure.how == 'nonfinite' else 'crashes'} {when(failed.moment)}"
+    if failed.rows:
+        what += f" That is on {counted(failed.rows, 'sample')}: a whole batch is too large to compute here."
+        severity, effect = "warning", "unless it is only for want of samples, the first training step fails"
     if fault.presumed:
         what += f" {count - fault.presumed:,} of them were run; the rest are listed because they are alike."
     if failure.phase == "gradient" and split.settings.precision == "fp16-mixed" and fault.scope == "samples":

@@ -29,8 +29,8 @@ from preflight._data.batches import Batches
 from preflight._rules.rule import NotApplicable, Rule, Skip
 from preflight._search.edge_cases import typical_samples
 from preflight._stages import evidence
-from preflight._step.cost import TOO_COSTLY, can_probe
 from preflight._step.wiring import WiredStep
+from preflight._tensors.cost import TOO_COSTLY, can_probe
 from preflight._tensors.fields import children, rebuilt, tensors, tensors_in
 from preflight._tensors.seeds import seed_globals
 from preflight._tensors.torch_internals import (
@@ -97,8 +97,9 @@ def _probe_each_call(called: evidence.Called, chosen: list[int]) -> Mixing | Non
     for first, second in pairs:
         probe = _Probe(called, first, second)
         try:
-            if mixing := probe.run():
-                return mixing
+            with called.run.device.hollow.computing():
+                if mixing := probe.run():
+                    return mixing
         except Skip as skip:
             doubt = skip
         except _Failed as failed:

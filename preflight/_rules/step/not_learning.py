@@ -17,6 +17,7 @@ import torch
 
 from preflight._core.finding import Finding
 from preflight._core.words import agree, counted, listed
+from preflight._hollow.values import WEIGHTS_SPREAD
 from preflight._rules.rule import Rule, Skip
 from preflight._stages import evidence
 from preflight._step.movement import Moves
@@ -45,12 +46,15 @@ def _does_not_learn(watched: evidence.WeightsWatched) -> Finding | None:
         return RULE.finding("warning", message, _UNFREEZE, effect="the run finishes, and the model is as it was")
     if found := _frozen_adapter(watched.parameters, trained):
         return found
-    if not (moves := [each for each in watched.moves if each.updates]):
+    if not (moves := [each for each in watched.moves if each.updates or (watched.is_hollow and each.peak_rate == 0)]):
         if (stillness := watched.stillness) and stillness.has_moved:
             return None
-        if found := _never_updated(watched, held):
+        rounding = (_rounds_away(each, watched.is_whole_run) for each in watched.moves)
+        if found := _never_updated(watched, held) or next(filter(None, rounding), None):
             return found
-        raise Skip("no optimizer was seen to step", is_listed=False)
+        raise Skip(
+            "the updates were left out" if watched.is_hollow else "no optimizer was seen to step", is_listed=False
+        )
     if all(each.peak_rate == 0 for each in moves):
         steps = (
             f"in all {moves[0].steps:,} steps" if watched.is_whole_run else "and no scheduler is attached to raise it"
@@ -130,6 +134,10 @@ def _rounds_away(moves: Moves, is_whole_run: bool) -> Finding | None:
         f"At a rate of {moves.peak_rate:.3g}, a step changes {'' if at_peak else 'at most '}{share:.1%} of the values "
         f"that have a gradient: the other updates round away in {str(moves.dtype).removeprefix('torch.')}."
     )
+    if moves.is_assumed:
+        message += (
+            f" The weights were too large to compute with, and are taken to have the usual size, {WEIGHTS_SPREAD}."
+        )
     fix = (
         "keep the weights in float32 and use autocast, or use an optimizer with stochastic rounding or Kahan summation"
     )

@@ -2,7 +2,7 @@
 
 Why it matters: the job runs out of memory, often not at its first step but at its longest batch or its first
     validation.
-Found by: measuring the largest batch on the GPU or, without one, counting live storages in a step on fake tensors.
+Found by: measuring the largest batch on the GPU or, without one, counting live storages in a step on hollow tensors.
 Not reported: any estimate, unless `machine.gpu_memory_gib` says what to hold it against; running out on this GPU,
 where that key names a larger one.
 Fix: lower batch_size and accumulate gradients, use bf16-mixed, checkpoint the activations, or shard the model
@@ -15,7 +15,7 @@ Example:
 from __future__ import annotations
 
 from preflight._core.finding import Finding
-from preflight._core.words import sentence, size
+from preflight._core.words import agree, counted, sentence, size
 from preflight._rules.rule import NotApplicable, Rule, Skip
 from preflight._rules.system._retained import retained_finding
 from preflight._stages import evidence
@@ -44,7 +44,12 @@ def _too_large(known: evidence.PeakKnown) -> Finding | None:
         f"{step} peaks at about {size(known.peak)}{where}, and the GPU has {size(known.capacity)}: {known.verdict}."
     )
     severity = "error" if known.verdict == "does not fit" else "warning"
-    return RULE.finding(severity, message, _fix(known), split=known.split_name)
+    fix = _fix(known)
+    if count := len(known.outliers):
+        are = f"{counted(count, 'sample')} {agree(count, 'is', 'are')}"
+        message += f" {are} far larger than the rest, and that batch holds the largest."
+        fix = f"truncate or drop {agree(count, 'that sample', 'those samples')}; or {fix}"
+    return RULE.finding(severity, message, fix, known.outliers, split=known.split_name)
 
 
 @RULE.check(evidence.OutOfMemory)

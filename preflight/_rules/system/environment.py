@@ -72,7 +72,7 @@ def _checkpoint(updated: evidence.Updated) -> Iterator[Finding | None]:
         needed, free = sum(_state_bytes(part) for _, part in parts), shutil.disk_usage(place).free
         if needed > free:
             yield _no_room(folder, needed, free)
-        elif not can_undo or (needed > _MOST_WRITTEN and not job.settings.full):
+        elif not can_undo or updated.device.hollow.has_left_out or (needed > _MOST_WRITTEN and not job.settings.full):
             sink.skip("checkpoint", f"there is room for it, but its {size(needed)} were not written and read back")
         else:
             with sink.doing(Activity("environment", "saving and loading a checkpoint")):

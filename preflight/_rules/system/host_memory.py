@@ -12,11 +12,8 @@ Example:
 
 from __future__ import annotations
 
-import json
-
 from preflight._core.finding import Finding
 from preflight._core.words import counted, size
-from preflight._device.driver import USUAL_MEMORY_GIB
 from preflight._rules.rule import Rule
 from preflight._rules.system._retained import retained_finding
 from preflight._stages import evidence
@@ -73,29 +70,6 @@ def _runs_out(needed_of_host: evidence.HostNeeded) -> Finding | None:
         )
         fix = f"clone or stack the views in the collate function, or {fix}"
     return RULE.finding("error" if need.usual > need.limit else "warning", message, fix)
-
-
-@RULE.check(evidence.ScriptRan)
-def _model_too_large(ran: evidence.ScriptRan) -> Finding | None:
-    """It is this machine that falls short, so the script is not at fault."""
-    if (oversized := ran.result.oversized) is None:
-        return None
-    if oversized.pretrained:
-        what = f"With {oversized.pretrained}, the script would have {size(oversized.weight_bytes)} of weights"
-        model = f"{oversized.model_class}.from_pretrained, _args_: [{json.dumps(oversized.pretrained)}]"
-    else:
-        what, model = f"The script's model has {size(oversized.weight_bytes)} of weights or more", "FILE.py:MODEL"
-    message = f"{what}, and this machine has the memory to step {size(oversized.room)}. They were not loaded."
-    fix = (
-        "check it with a config, whose model is built without its weights; or pass --full to load them all the same",
-        "dataset: {_target_: FILE.py:DATASET}",
-        "loader: {batch_size: 1}",
-        f"model: {{_target_: {model}}}",
-        "optimizer: {_target_: torch.optim.AdamW}",
-        "device: cuda",
-        f"machine: {{gpu_memory_gib: {ran.settings.machine.gpu_memory_gib or USUAL_MEMORY_GIB:g}}}",
-    )
-    return RULE.finding("info", message, "\n".join(fix))
 
 
 @RULE.explain(evidence.GraphsRetained)

@@ -22,7 +22,6 @@ from preflight._core.event_sink import Activity, EventSink
 from preflight._core.failure import Failure, is_users
 from preflight._device import pretrained
 from preflight._device.device import Device
-from preflight._device.meta import build_within_memory
 from preflight._ranks import launch
 from preflight._sources import lightning
 from preflight._sources.config.resolve import Call
@@ -33,6 +32,7 @@ from preflight._stages import evidence
 from preflight._step.job import Job
 from preflight._step.parts import with_steps_parts
 from preflight._step.wiring import WiredStep
+from preflight._system.patch import patched
 from preflight._tensors.seeds import seed_globals
 
 _TRAINING_ONLY = ("shuffle", "sampler", "batch_sampler", "drop_last")
@@ -169,17 +169,10 @@ class Builder:
 
     def _networks(self) -> list[Any]:
         """Build the model, the losses and the steps. Any of them may hold a network too large for this machine."""
-        built, failed = dict(self._built), set(self._failed)
-
-        def build() -> list[Any]:
-            for call in self._failed - failed:  # the first try may have failed only for want of weights
-                self._sink.finding(None, _building(call))
-            self._built, self._failed = dict(built), set(failed)
+        self.device.allow_hollow(budget.scale_of(self._config.settings))
+        with patched([(self.device.hollow, "is_following", lambda: True)]), pretrained.weighing(self.device.hollow):
             model = self._expect(self._parts["model"], torch.nn.Module, "a torch.nn.Module")
             return [model, *map(self._function, ("loss", "val_loss", "step", "val_step"))]
-
-        device, stated = self.device, self._config.settings.machine.gpu_memory_gib
-        return build_within_memory(build) if device.simulated or (stated and not device.is_cuda) else build()
 
     def _lightning_optimizers(self, model: Any) -> tuple[list[Any], list[Any]]:
         with contextlib.suppress(_Unbuilt), self._running("calling configure_optimizers"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -28,9 +29,11 @@ from preflight._sources.config.values import (
 
 _START_METHOD = choice("fork", "spawn", "forkserver")
 _MACHINE: dict[str, Parser] = {
+    "gpu": values.gpu,
     "gpu_memory_gib": positive,
     "ram_gib": positive,
     "shm_gib": positive,
+    "disk_gib": positive,
     "world_size": whole(1, 100_000),
     "sharding": choice("none", "zero2", "fsdp"),
     "start_method": _START_METHOD,
@@ -130,6 +133,8 @@ def settings_of(clean: dict[str, Any], mistakes: Mistakes) -> Settings:
     checks = section(clean.get("checks"), ("checks",), CHECKS | _SCRIPT_CHECKS, mistakes)
     checks["ignore"] = _ignores(checks.get("ignore", []), mistakes)
     machine = Machine(**section(clean.get("machine"), ("machine",), _MACHINE, mistakes))
+    if machine.gpu and machine.gpu_memory_gib is None:
+        machine = dataclasses.replace(machine, gpu_memory_gib=machine.gpu.memory_gib)
     plain = {name: clean[name] for name in ("device", "precision", "seed", "output_dir") if name in clean}
     return Settings(**plain, machine=machine, checks=Checks(**checks))
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from preflight._core.gpus import Gpu, gpu_named
 from preflight._core.mistakes import Key, Mistakes
 from preflight._core.words import shortened, suggestion
 from preflight._sources.config.resolve import Call, Unresolved
@@ -26,7 +27,7 @@ _MEANT_AT_TOP = {
         for name in ("batch_size", "num_workers", "shuffle", "collate_fn", "drop_last", "sampler")
     },
     **{name: f"checks.{name}" for name in ("budget_s", "deadline_s", "hang_s", "fail_on", "ignore", "simulate")},
-    **{name: f"machine.{name}" for name in ("gpu_memory_gib", "ram_gib", "shm_gib", "world_size")},
+    **{name: f"machine.{name}" for name in ("gpu", "gpu_memory_gib", "ram_gib", "shm_gib", "world_size")},
 }
 
 
@@ -204,3 +205,10 @@ def _shown(value: Any) -> str:
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else "a list"
     return shortened(repr(value), 60)
+
+
+def gpu(value: Any) -> Gpu:
+    try:
+        return gpu_named(str(value))
+    except ValueError as error:
+        raise Invalid(f"a GPU's name\n{str(error).partition('.')[2]}") from None

@@ -32,7 +32,7 @@ _SLOWER = 10  # than a real step, that a trial may be before it has hung
 class Forks:
     def __init__(self, seen: SeenLoader, launch: Launch, run: Run) -> None:
         self._seen, self._launch, self._run = seen, launch, run
-        self._limit_s = max(launch.settings.checks.hang_s, _SLOWER * (run.history.step_s or 0))
+        self._limit_s = max(launch.settings.checks.hang_s, _SLOWER * (run.history.step_s or run.history.batch_cost))
         self._stack, self._starts = contextlib.ExitStack(), itertools.count()
         self._fork: Fork | None = None
         self._has_passed = self._has_failed = False
@@ -64,8 +64,9 @@ class Forks:
             raise BatchUnavailable
         fork = self._fork or self._start()
         fork.send((packed_batch, spec))
+        limit_s = budget.current().end.left if spec.is_on_few_rows else self._limit_s
         try:
-            trial: TrialRecord = fork.receive(Deadline(self._limit_s))
+            trial: TrialRecord = fork.receive(Deadline(limit_s))
         except ForkLost as lost:
             self.close()
             if not self._has_passed:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -18,8 +18,8 @@ from preflight._core import budget
 from preflight._core.deadline import Deadline
 from preflight._core.event_sink import EventSink
 from preflight._core.settings import Script, Settings
+from preflight._device import pretrained
 from preflight._device.device import Device
-from preflight._device.meta import Oversized, refusing_large_models
 from preflight._loop.hang_monitor import monitoring
 from preflight._loop.replay_policy import RunSpec
 from preflight._loop.run import Run
@@ -28,8 +28,6 @@ from preflight._stages.device import choose_scripts_device
 from preflight._system.containment.contain import Containment
 from preflight._system.fork_server import Fork
 from preflight._tensors.seeds import seed_globals
-
-_TOO_LARGE = "its model is too large for this machine"
 
 # What a new process is to do. It is pickled, and answers through the connection.
 ChildTask = Callable[["Launch", Connection], None]
@@ -74,14 +72,10 @@ class Launch:
         seed_globals(self.settings.seed)  # so that a second run meets what the first did
         root = self.first_process or os.getpid()
 
-        def refuse(oversized: Oversized) -> NoReturn:
-            run.result = run.result or RunResult(run.history.now(), _TOO_LARGE, oversized=oversized)
-            run.stop(_TOO_LARGE)
-
-        may_be_large = self.settings.full or run.device.needs_guard  # a real GPU will hold it
+        run.device.allow_hollow(budget.scale_of(self.settings))
         with (
             self.around(run, more_args),
-            contextlib.nullcontext() if may_be_large else refusing_large_models(refuse),
+            pretrained.weighing(run.device.hollow),
             monitoring(run, self.containment, self.settings.checks.hang_s, root),
         ):
             return run.run(functools.partial(self.execute, more_args))

@@ -18,6 +18,7 @@ from preflight._stages.fitting import Cluster, Remedy, room_on, verdict_on
 from preflight._stages.largest_batch import LargestBatch
 from preflight._stages.memory import record_peak
 from preflight._stages.script.trials import ScriptTrials
+from preflight._tensors.cost import COSTLY_STEP
 
 _LEAST_HALVED = 4  # of a batch whose half gives the slope. BatchNorm refuses one sample
 
@@ -50,18 +51,20 @@ def estimate_memory(run: Run, result: RunResult, trials: list[ScriptTrials], mac
         return
     verdict, curve = verdict_on(share.peak, capacity, is_whole=not uncounted), None
     size = loaders[split].largest.size if split in loaders else None
-    if size and size >= _LEAST_HALVED:
+    if size and size >= _LEAST_HALVED and (share.peak > cluster.room or run.history.batch_cost <= COSTLY_STEP):
         curve = loaders[split].curve(footprints[split])
     most = cluster.largest_batch(curve.at) if curve and not uncounted else None
     sink.record("memory", verdict=verdict, max_batch_size=most if most or verdict != "too close to call" else None)
     remedies: list[Remedy] = []
-    if share.peak > cluster.room and not run.memory.has_outgrown_host:
+    if share.peak > cluster.room:
         remedies += cluster.smaller_batch(curve.at, size, trains=split == "train") if curve and size else ()
         remedies += cluster.more_sharded(footprints[split])
         sink.record("memory", remedies=[remedy.to_dict() for remedy in remedies])
-    parts = share.parts
+    parts, outliers = share.parts, loaders[split].largest.outliers() if split in loaders else []
     sink.observe(
-        evidence.PeakKnown(split, verdict, share.peak, capacity, size, parts, uncounted, remedies or None, ranks)
+        evidence.PeakKnown(
+            split, verdict, share.peak, capacity, size, parts, uncounted, remedies or None, ranks, outliers
+        )
     )
 
 
@@ -69,7 +72,6 @@ def _uncounted(run: Run, memory: GpuMemory, result: RunResult) -> tuple[str, ...
     """Say what training will hold that the real steps did not."""
     optimizers, stepped = list(run.updates.rates), memory.parts.stepped
     lacks = {
-        "the rest of a step": memory.has_outgrown_host,
         "gradients": not memory.parts.backward_count and not result.is_finished,
         "an optimizer's state": any(id(each) not in stepped for each in optimizers)
         or (run.updates.has_optimizer and not stepped and not result.is_finished),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,7 +40,7 @@ def plan_of(run: Run, result: RunResult, containment: Containment) -> dict[str, 
         "cut_streams": history.cut_streams,
         "epochs": history.epochs or None,
         "epoch_steps": history.epoch_steps or (history.steps if history.epochs and result.is_finished else None),
-        "parameters": sum(each.numel() for each in weights.values()),
+        "parameters": sum(map(_count_of, weights.values())),
         "trained_parameters": sum(each.numel() for each in trained),
         "projected_s": reached_s if result.is_finished and not history.cut_streams else None,
         "reached_s": reached_s,
@@ -55,6 +56,11 @@ def plan_of(run: Run, result: RunResult, containment: Containment) -> dict[str, 
         "held_uploads": containment.held_back,
         "kept_files": containment.kept_files,
     }
+
+
+def _count_of(parameter: Any) -> int:
+    """bitsandbytes packs two weights into each byte."""
+    return math.prod(getattr(getattr(parameter, "quant_state", None), "shape", None) or parameter.shape)
 
 
 def _planned_steps(run: Run, result: RunResult) -> int | None:

@@ -21,10 +21,10 @@ from preflight._stages.script.forks import Forks
 from preflight._stages.script.launch import Launch
 from preflight._stages.script.loaders import SeenLoader
 from preflight._stages.trials import Trials
-from preflight._step.cost import can_probe
 from preflight._step.diagnose import Diagnosis
 from preflight._step.failures import StepFailure
 from preflight._step.job import Job
+from preflight._tensors.cost import COSTLY_STEP, can_probe
 
 _ACCUMULATING = 1.5  # backward passes for each step
 
@@ -47,8 +47,11 @@ class ScriptTrials(Trials):
         self.narrow_trials(
             0.0 if self.run.device.needs_guard else self.run.history.batch_cost / self.split.plan.batch_size
         )
+        self.full_cost = self.run.history.full_batch_cost / self.split.plan.batch_size
         self.find_passing_batch()
-        if self.bisector.passing_batch:
+        if self.run.history.batch_cost > COSTLY_STEP and self.run.watch.bounds:
+            self.watched.bounds = list(self.run.watch.bounds)  # those of its own first step
+        elif self.bisector.passing_batch:
             self.watch_passing_batch()
         return bool(self.bisector.passing_batch)
 
@@ -63,7 +66,7 @@ class ScriptTrials(Trials):
         uses = 2 if self.split.name == "train" else 1  # a loop's variables keep some of a step until the next is made
         if not self.bisector.passing_batch or not can_probe(uses * self.run.history.batch_cost):
             return None
-        with contextlib.suppress(BatchUnavailable):
+        with contextlib.suppress(BatchUnavailable, budget.OutOfTime):
             trial = self._try(form().batch, self.bisector.passing_seed, uses=uses)
             return None if trial.result else trial.footprints.get(self.split.name)
         return None

@@ -128,6 +128,16 @@ def install(scratch: str, layer: str, is_enforced: bool, usual_temporary: str) -
     return view
 
 
+def divert_writes(scratch: str) -> None:
+    """Send the later writes of this process's Python code to `scratch`, for good. Nothing else is contained."""
+    layer = tempfile.mkdtemp(prefix="diverted-", dir=(scratch := os.path.realpath(scratch)))
+    os.mkdir(temporary := os.path.join(layer, "tmp"))
+    sys.dont_write_bytecode = True
+    view = View(layer, [*DEVICES, scratch])
+    file_calls.install(view, temporary)
+    library_calls.install(view)
+
+
 def _program_log(layer: str) -> str:
     return os.path.join(layer, "programs")
 

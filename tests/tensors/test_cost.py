@@ -5,7 +5,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from preflight._device.device import Device
 from preflight._device.simulated import SimulatedGpu
-from preflight._step import cost
+from preflight._tensors import cost
 from preflight._tensors.torch_internals import TorchDispatchMode
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 
+from preflight._tensors.marks import is_made_up
 from preflight._tensors.torch_internals import TorchDispatchMode, named_arguments, operation_name
 
 _ALONG_DIM = {
@@ -69,6 +70,8 @@ def limits_of(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def enforce(limit: Limit) -> None:
+    if is_made_up(limit.values):
+        return
     if limit.role == "probability" or not limit.values.is_floating_point():
         if len(offenders := limit.offenders()):
             raise IndexError(f"{offenders[0].item():g} is outside {limit.low} to {limit.high}")

@@ -27,17 +27,18 @@ TOO_COSTLY = "the model is too large to probe here, unless checks.budget_s is ra
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "matmul": 0, "linear": 0, "addmm": 1, "baddbmm": 1}  # the first factor's position
 _CONVOLUTIONS = ("convolution", "conv1d", "conv2d", "conv3d")
+_MULTIPLYING = (*_PRODUCTS, *_CONVOLUTIONS, "scaled_dot_product", "_scaled_dot_product", "mkldnn_rnn_layer")
 
 
 def cost_of(operation: Any, args: tuple[Any, ...], result: Any) -> float:
     if operation.is_view:
         return _OPERATION
-    inputs, outputs = ([each for each in tensors_in(values) if not each.is_nested] for values in (args, result))
+    inputs, outputs = _plain(args), _plain(result)
     name = operation_name(operation)
     touched = outputs if "embedding" in name or "index" in name else inputs + outputs
-    is_known = operation.namespace == "aten" and len(inputs) > 1 and outputs
-    multiply_adds = _multiply_adds(name, inputs, outputs[0]) if is_known else 0
-    arithmetic = _ELEMENT * sum(each.numel() for each in touched) + _MULTIPLY_ADD * multiply_adds
+    arithmetic = _ELEMENT * sum(each.numel() for each in touched) + _MULTIPLY_ADD * multiply_adds(
+        operation, args, result
+    )
     return _OPERATION + (arithmetic / _speed() if isinstance(arithmetic, float) else 0)  # an export's sizes are symbols
 
 
@@ -55,7 +56,16 @@ def can_probe(cost: float) -> bool:
     return cost <= _MOST_PROBE * budget.current().scale
 
 
-def _multiply_adds(name: str, inputs: list[torch.Tensor], output: torch.Tensor) -> float:
+def _plain(values: Any) -> list[torch.Tensor]:
+    return [each for each in tensors_in(values) if not each.is_nested]
+
+
+def multiply_adds(operation: Any, args: tuple[Any, ...], result: Any) -> float:
+    name = operation_name(operation)
+    if operation.namespace != "aten" or not name.startswith(_MULTIPLYING):
+        return 0
+    if len(inputs := _plain(args)) < 2 or (output := next(iter(_plain(result)), None)) is None:
+        return 0
     if name in _PRODUCTS:
         return output.numel() * inputs[_PRODUCTS[name]].shape[-1]
     if name in _CONVOLUTIONS:
@@ -64,6 +74,6 @@ def _multiply_adds(name: str, inputs: list[torch.Tensor], output: torch.Tensor) 
         return 2 * inputs[0].numel() * inputs[2].shape[1:].numel()
     if "scaled_dot_product" in name:
         return 2 * inputs[0].numel() * inputs[1].shape[-2]
-    if name == "mkldnn_rnn_layer":
+    if name.startswith("mkldnn_rnn_layer"):
         return inputs[0].shape[:-1].numel() * (inputs[1].numel() + inputs[2].numel())
     return 0
