@@ -9,6 +9,7 @@ NEWEST_PYTHON ?= python3.14
 .PHONY: demo test test-heavy test-versions test-oldest test-newest lint cases quick-cases bench test-gpu compare-gpu docs
 
 demo: $(VENV)/.runtime
+	$(BIN)/preflight run --gpu h100 examples/finetune.py; test $$? -eq 1
 	$(BIN)/preflight run examples/train.py --epochs 30; test $$? -eq 1
 	$(BIN)/preflight run configs/wide-masks.yaml; test $$? -eq 1
 	$(BIN)/preflight run configs/healthy.yaml
@@ -54,7 +55,7 @@ cases: $(VENV)/.development
 
 # The configs and some scripts of every family, in two halves at once. All the scripts would add half an hour.
 SCORE := $(BIN)/python benchmarks/score.py
-FIRST_HALF := data-* gpu-* model-* cuda-* fresh-voice-* job-ddp-uneven-* job-resume-without-* late-checkpoint-*
+FIRST_HALF := data-* gpu-* model-* cuda-ok-to-* cuda-rare-label fresh-voice-* job-ddp-uneven-* job-resume-without-* late-checkpoint-*
 SECOND_HALF := ok-* real-* scale-* seed-* worker-* lm-no-causal-* loop-clip-* loop-ok-until-* wild-rate-*
 quick-cases: $(VENV)/.development
 	$(SCORE) $(FIRST_HALF:%=--only '%') & first=$$!; $(SCORE) $(SECOND_HALF:%=--only '%'); second=$$?; \

@@ -10,6 +10,7 @@ NAMES = (
     "scaling",
     "answer_time",
     "scripts",
+    "full_size",
     "earlier",
     "busy",
     "token_pass",

@@ -62,7 +62,7 @@ class Training:
             framework=Framework(accumulates=self.accumulation > 1),
         )
         estimator = Estimator(with_steps_parts(job), Device(), lambda *_: self.batch, as_cuda)
-        return estimator.count(Setup("train", 0, "fp32"), fake=True)
+        return estimator.count(Setup("train", 0, "fp32"))
 
 
 def real_peak(make: Callable[[], Training]) -> int:
