@@ -44,11 +44,12 @@ def half_of_transform(name: str, args: Any) -> torch.dtype | None:
 def run_kernel(operation: Any, args: Any, kwargs: Any) -> Any:
     if (name := operation_name(operation)) in _PRODUCTS:
         dtypes = {tensor.dtype for tensor in tensors_in(args)}
-        if len(dtypes) == 1 and (half := dtypes.pop()) in HALVES and "out" not in kwargs:
-            out_dtype = next((value for value in args if isinstance(value, torch.dtype)), None)
+        out_dtype = next((value for value in args if isinstance(value, torch.dtype)), None)
+        if out_dtype or (len(dtypes) == 1 and dtypes <= set(HALVES) and "out" not in kwargs):
             operands = [value for value in args if value is not out_dtype] if out_dtype else args
-            result = _call_widened(operation.overloadpacket.default, operands, kwargs)
-            return _cast(result, (torch.float32,), out_dtype or half)
+            result = _call_widened(operation.overloadpacket.default, operands, _without_out(kwargs))
+            result = _cast(result, (torch.float32,), out_dtype or dtypes.pop())
+            return kwargs["out"].resize_as_(result).copy_(result) if "out" in kwargs else result
     try:
         return operation(*args, **kwargs)
     except NotImplementedError:
@@ -56,6 +57,10 @@ def run_kernel(operation: Any, args: Any, kwargs: Any) -> Any:
         if not halves or name.endswith("_") or name.startswith(("linalg", "_linalg")):
             raise
         return _cast(_call_widened(operation, args, kwargs), (torch.float32,), halves[0])
+
+
+def _without_out(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in kwargs.items() if name != "out"}
 
 
 def _call_widened(function: Any, args: Any, kwargs: Any) -> Any:

@@ -67,6 +67,12 @@ ALLOWED = {
     "histc-of-integers": (FP32, lambda x, gram: torch.histc(x.argmax(1), bins=3, min=0, max=2)),
     "efficient-attention": (FP32, efficient_attention),
     "mm-with-out_dtype": (FP32, lambda x, gram: torch.mm(x.half(), x.half().T, out_dtype=torch.float32)),
+    "addmm-in-place-with-out_dtype": (
+        FP32,
+        lambda x, gram: torch.addmm(
+            total := gram.detach().clone(), *[gram.detach().half()] * 2, out_dtype=torch.float32, out=total
+        ),
+    ),
     "custom_fwd-with-cast_inputs": (BF16, lambda x, gram: ProductInFloat32.apply(gram, x.T)),
     "mv-of-two-types": (BF16, lambda x, gram: torch.mv(gram, x[0])),
     "addmv-of-two-types": (BF16, lambda x, gram: torch.addmv(x[0], gram, x[0])),
@@ -103,7 +109,7 @@ def run(operation, precision):
 
 @pytest.mark.parametrize("name", ALLOWED)
 def test_what_cuda_allows_runs(name):
-    if name == "mm-with-out_dtype" and "dtype" not in torch.ops.aten.mm.overloads():
+    if name.endswith("out_dtype") and "dtype" not in torch.ops.aten.mm.overloads():
         pytest.skip("this torch's mm has no out_dtype")
     precision, operation = ALLOWED[name]
     assert run(operation, precision)
