@@ -1,4 +1,4 @@
-"""The whole command beside that of an earlier commit: on the README's example, mended, and on the late faults."""
+"""The whole command beside that of an earlier commit: on examples/train.py, mended, and on the late faults."""
 
 import statistics
 import subprocess
@@ -32,7 +32,7 @@ with tempfile.TemporaryDirectory() as folder:
     (job / "train.py").write_text((HERE.parent / "examples" / "train.py").read_text().replace(FAULT, MENDED))
     (job / "preflight.yaml").write_text("script: train.py")
     say("job", f"{COMMIT}, s", "now, s", "ratio")
-    ratio_for("the README's example, mended", job / "preflight.yaml", ("go",), earlier)
+    ratio_for("examples/train.py, mended", job / "preflight.yaml", ("go",), earlier)
     cases = sorted(HERE.glob("cases/late-*"))
     ratios = [ratio_for(case.name, case / "preflight.yaml", ("go", "no-go"), earlier) for case in cases]
     say("the median late case", "", "", f"{statistics.median(ratios):.2f}")
