@@ -142,9 +142,8 @@ class Batches:
     def slow_read_s(self) -> float:
         """What each sample of a batch takes to read again, if that is slow. A read has no count to go by."""
         records = self.split.records
-        read_s = records.read_s / max(1, records.scanned)
-        is_slow = read_s > budget.SLOW_READ_S and not self.split.is_stream
-        return read_s * max(0.0, 1 - len(records.kept) / max(1, records.described)) if is_slow else 0.0
+        is_slow = records.sample_s > budget.SLOW_READ_S and not self.split.is_stream
+        return records.sample_s * max(0.0, 1 - len(records.kept) / max(1, records.described)) if is_slow else 0.0
 
     def fetch(self, indices: Iterable[int], deadline: Deadline) -> None:
         """Go through a stream again for samples that the scan did not keep."""

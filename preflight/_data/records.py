@@ -59,12 +59,19 @@ class Records:
         self.described = 0
         self.sample_bytes = 0
         self.read_s = 0.0  # summed over the readers
+        self.first_reads_s: list[float] = []  # one for each reader
         self.sifted_after = 0  # how many samples filled the records, if they are full
         self.has_every_field = True
 
     @property
     def scanned(self) -> int:
         return self.described + len(self.failed)
+
+    @property
+    def sample_s(self) -> float:
+        """The mean read, without each reader's first, which also imports and opens what the later ones use."""
+        first = self.first_reads_s if self.scanned > len(self.first_reads_s) else []
+        return max(0.0, self.read_s - sum(first)) / max(1, self.scanned - len(first))
 
     @property
     def has_saved_reads(self) -> bool:
@@ -137,6 +144,7 @@ class Records:
         self.described += other.described
         self.sample_bytes += other.sample_bytes
         self.read_s += other.read_s
+        self.first_reads_s += other.first_reads_s
         self.sifted_after = self.sifted_after or other.sifted_after
         self.has_every_field &= other.has_every_field
 

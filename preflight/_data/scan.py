@@ -83,7 +83,6 @@ class Scan:
     disowned: Failure | None = None  # of a read that was refused a write, or an inherited connection
     # When the count of samples had last doubled, and the time before. The pace is taken from the earlier on.
     _marks: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=2))
-    _first_reads_s: list[float] = field(default_factory=list)
     _rate: float = 0.0
     _chunk_size: int = 1
     _has_doubted_fork: bool = False
@@ -93,12 +92,6 @@ class Scan:
     @property
     def read_s(self) -> float:
         return self.split.records.read_s
-
-    @property
-    def sample_s(self) -> float:
-        """The mean read, without each reader's first, which also imports and opens what the later ones use."""
-        first = self._first_reads_s if self.split.records.scanned > len(self._first_reads_s) else []
-        return max(0.0, self.read_s - sum(first)) / max(1, self.split.records.scanned - len(first))
 
     def read_all(self) -> None:
         self._empty_records()
@@ -150,7 +143,7 @@ class Scan:
         free = host.available_memory()
         most_saved = min(_MOST_SAVED_BYTES, free // _SAVED_SHARE) // self.share[1]
         self.split.records = Records(free // _RECORDS_SHARE if self.split.settings.full else 0, most_saved)
-        self.waited_s, self._first_reads_s = 0.0, []
+        self.waited_s = 0.0
         self._marks.extend([(time.monotonic(), 0)] * 2)
 
     @contextlib.contextmanager
@@ -331,8 +324,8 @@ class Scan:
             records.add_failure(index, failure, file)
         records.read_s += chunk.seconds
         self.waited_s += chunk.waited_s
-        if chunk.taken == 1 and len(self._first_reads_s) < split.readers.size:
-            self._first_reads_s.append(chunk.seconds)
+        if chunk.taken == 1 and len(records.first_reads_s) < split.readers.size:
+            records.first_reads_s.append(chunk.seconds)
         now, (since, before) = time.monotonic(), self._marks[0]
         self._rate = (records.scanned - before) / (now - since)
         if records.scanned >= 2 * self._marks[-1][1]:

@@ -42,7 +42,7 @@ def is_wanted(settings: Settings, device: Device) -> bool:
 def feed_of(scan: Scan, iteration: Iteration | None, batches: float, passes: float) -> Feed:
     """A loader that was not timed costs what its samples did in the scan."""
     split, timed = scan.split, iteration or Iteration()
-    batch_s = cpu_s = scan.sample_s * split.plan.batch_size
+    batch_s = cpu_s = split.records.sample_s * split.plan.batch_size
     if iteration:
         wait_s = float(iteration.waits.mean())
         cpu_s = min(batch_s, wait_s * max(1, split.workers))

@@ -44,7 +44,7 @@ def check_loader(scan: Scan, device: Device, deadline: Deadline) -> Iteration | 
     for need in growth_needs(split, growth_of(scan.usage)):
         split.sink.observe(evidence.HostNeeded(split, on_node(need, split.settings.machine)))
     _check_needs(split, Iteration(tensor_count=1))
-    batch_s = scan.sample_s * split.plan.batch_size
+    batch_s = split.records.sample_s * split.plan.batch_size
     if reason := _reason_not_to_iterate(split, batch_s, deadline):
         split.sink.skip("loader", f"{split.name}: {reason}")
         return None

@@ -90,7 +90,7 @@ def _full_s(split: Split, step_s: float) -> float:
     """Return how long a whole sweep would take, at `step_s` a sample. Reading goes on beside the steps."""
     records, length = split.records, split.plan.length or 0
     saved = records.most_saved_bytes * records.saved / records.saved_bytes if records.has_saved_reads else 0
-    return max(length * step_s, (length - saved) * records.read_s / records.scanned / split.readers.size)
+    return max(length * step_s, (length - saved) * records.sample_s / split.readers.size)
 
 
 def _parts(batch: list[int], trial_batch_size: int, checks: Trials) -> list[list[int]]:
