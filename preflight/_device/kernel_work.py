@@ -10,7 +10,7 @@ import torch
 
 from preflight._forecast.work import Kind, Precision, Product, Work
 from preflight._hollow.kernels import is_channels_last, kernel_of
-from preflight._tensors.fields import tensors_in
+from preflight._tensors.fields import is_plain, tensors_in
 from preflight._tensors.torch_internals import named_arguments, uses_tf32
 
 # By a part of the operation's name. The first that matches counts.
@@ -132,7 +132,7 @@ def _with_tf32(precision: Precision, family: str) -> Precision:
 
 
 def _plain(values: Any) -> list[torch.Tensor]:
-    return [each for each in tensors_in(values) if each.layout == torch.strided and not each.is_nested]
+    return [each for each in tensors_in(values) if is_plain(each)]
 
 
 def _bytes(tensors: list[torch.Tensor]) -> int:

@@ -19,7 +19,7 @@ from preflight._hollow import values
 from preflight._hollow.kernels import Kernel, Outline, Plan, has_mask, kernel_of, map_result, plan_of
 from preflight._system import host
 from preflight._system.patch import patched
-from preflight._tensors.fields import storage_of, tensors_in
+from preflight._tensors.fields import is_plain, storage_of, tensors_in
 from preflight._tensors.marks import COMPUTED, Mark, is_hollow, is_made_up, mark_of, marks, set_mark, unbacked
 from preflight._tensors.operations import enforce, limits_of
 from preflight._tensors.storage_map import StorageMap
@@ -172,7 +172,7 @@ class Hollow(TorchDispatchMode):
                 return self._compute_true(kernel, args, kwargs)
             if kernel.is_composite:
                 return decomposed(operation, args, kwargs, self)
-            if any(each.layout != torch.strided or each.is_nested or not each.is_cpu for each in given):
+            if not all(is_plain(each) and each.is_cpu for each in given):
                 return (
                     self._compute_tainted(kernel, args, kwargs, given)
                     if is_tainted

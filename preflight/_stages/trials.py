@@ -25,7 +25,7 @@ from preflight._step.diagnose import Diagnosis
 from preflight._step.failures import StepFailure
 from preflight._step.job import Job
 from preflight._tensors.cost import CALL
-from preflight._tensors.fields import map_leaves, tensors
+from preflight._tensors.fields import is_plain, map_leaves, tensors
 from preflight._tensors.torch_internals import BatchNorm
 
 NARROW = 4  # samples of the least batch that is tried in place of a slow one
@@ -258,7 +258,7 @@ class Trials:
 
 
 def nonfinite_fields(batch: Any) -> list[str]:
-    dense = ((name, t) for name, t in tensors(batch) if t.layout == torch.strided and not t.is_nested)
+    dense = ((name, t) for name, t in tensors(batch) if is_plain(t))
     # A sum is the quickest way to see one, but it can overflow by itself. Floats of one byte have no sum.
     floats = ((name, t) for name, t in dense if t.is_floating_point() and t.element_size() > 1)
     return [name for name, t in floats if not t.sum().isfinite() and not t.isfinite().all()]

@@ -31,7 +31,7 @@ from preflight._step.loss_inputs import given_to
 from preflight._step.losses import LossDoubt, doubt_about
 from preflight._step.provenance import Provenance
 from preflight._tensors.cost import cost_of
-from preflight._tensors.fields import storage_of, tensors, tensors_in
+from preflight._tensors.fields import is_plain, storage_of, tensors, tensors_in
 from preflight._tensors.marks import is_hollow, is_made_up
 from preflight._tensors.operations import Limit, enforce, limits_of, require_valid_values
 from preflight._tensors.torch_internals import (
@@ -301,7 +301,7 @@ class _Operations(TorchDispatchMode):
 
 
 def _worst(values: Any) -> _Badness:
-    found = [t for t in tensors_in(values) if t.is_floating_point() and t.layout == torch.strided and not t.is_nested]
+    found = [t for t in tensors_in(values) if t.is_floating_point() and is_plain(t)]
     if any(tensor.isnan().any() for tensor in found):
         return _Badness.NAN
     return _Badness.INFINITE if any(tensor.isinf().any() for tensor in found) else _Badness.FINITE

@@ -104,7 +104,7 @@ def as_array(leaf: Any) -> np.ndarray | None:
         try:
             return leaf.numpy()
         except (RuntimeError, TypeError):
-            if leaf.is_meta or leaf.is_nested or leaf.is_quantized or leaf.layout != torch.strided:
+            if leaf.is_meta or leaf.is_quantized or not is_plain(leaf):
                 return None
             plain = leaf.detach().as_subclass(torch.Tensor).cpu().resolve_conj().resolve_neg()
             return (plain.float() if plain.is_floating_point() and plain.element_size() < 4 else plain).numpy()

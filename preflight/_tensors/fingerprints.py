@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from preflight._tensors.fields import local_part
+from preflight._tensors.fields import is_plain, local_part
 from preflight._tensors.marks import mark_of
 from preflight._tensors.torch_internals import without_any_mode
 
@@ -50,7 +50,7 @@ def fingerprint_of(tensor: torch.Tensor) -> Fingerprint | None:
         own = local_part(tensor)
         if type(own) not in (torch.Tensor, torch.nn.Parameter) or is_lazy(own) or not own.is_floating_point():
             return None
-        if own.layout != torch.strided or own.is_meta or own.is_nested or not own.numel():
+        if not is_plain(own) or own.is_meta or not own.numel():
             return None
         if mark := mark_of(own):
             return Fingerprint(tuple(own.shape), None, mark.seed if mark.is_hollow else None)

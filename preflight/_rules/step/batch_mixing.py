@@ -31,7 +31,7 @@ from preflight._search.edge_cases import typical_samples
 from preflight._stages import evidence
 from preflight._step.wiring import WiredStep
 from preflight._tensors.cost import TOO_COSTLY, can_probe
-from preflight._tensors.fields import children, rebuilt, tensors, tensors_in
+from preflight._tensors.fields import children, is_plain, rebuilt, tensors, tensors_in
 from preflight._tensors.seeds import seed_globals
 from preflight._tensors.torch_internals import (
     BatchNorm,
@@ -256,7 +256,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _batch_axes(large: torch.Tensor, small: torch.Tensor) -> list[int]:
-    if large.is_nested or large.layout != torch.strided or large.ndim != small.ndim:
+    if not is_plain(large) or large.ndim != small.ndim:
         return []
     return [axis for axis, sizes in enumerate(zip(large.shape, small.shape, strict=True)) if sizes == SIZES]
 

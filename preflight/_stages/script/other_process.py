@@ -126,7 +126,7 @@ class _Read(LoopCallback):
                 read.append(_summary_of(sample))
                 if deadline.passed and len(read) >= _LEAST_SAMPLES:
                     break
-            small_sets = _small_sets()
+            small_sets = [] if self.is_other else _small_sets()
         self._connection.send(Reading(read, len(read) == count, small_sets))
         os._exit(0)
 
