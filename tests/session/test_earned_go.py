@@ -4,8 +4,8 @@ import json
 import socket
 
 import pytest
-from scripts import HEAD, STEPS, check_script, line_of, loop
-from support import assert_clean, cli, write
+from scripts import HEAD, STEPS, check_script, healthy, line_of, loop
+from support import assert_clean, cli, skipped, write
 
 pytestmark = pytest.mark.heavy
 
@@ -294,3 +294,20 @@ def test_the_first_steps_are_computed_after_a_pass_that_was_replayed(tmp_path):
 def test_such_a_step_that_is_not_finite_is_inconclusive(tmp_path):
     report = check_script(tmp_path, loop("lr=0.1", "lr=1e38", before=LONG_PASS), budget_s=2, deadline_s=600)
     assert (report.verdict, report.findings) == ("inconclusive", []) and "not finite" in str(report)
+
+
+def test_epochs_in_which_no_batch_was_read_are_listed(tmp_path):
+    """The first read of each epoch takes half of the time that such reads may have in all."""
+    slow = """
+    class Slow(TensorDataset):
+        waits = False
+        def __getitem__(self, index):
+            time.sleep(2 * self.waits)
+            self.waits = False
+            return super().__getitem__(index)
+    train = DataLoader(Slow(x[:200], y[:200]), 16, shuffle=True)
+    """
+    script = loop("range(4)", "range(8)", before=slow, epoch="train.dataset.waits = epoch > 0")
+    report = check_script(tmp_path, script, budget_s=10, deadline_s=120, real_steps=3)
+    assert report.ok and " of 8 epochs" in skipped(report)["later epochs"]
+    assert "later epochs" not in skipped(healthy())
