@@ -15,9 +15,12 @@ demo: $(VENV)/.runtime
 	$(BIN)/preflight run configs/healthy.yaml
 
 PYTEST := $(BIN)/python -m pytest -q -n 3 --dist worksteal
+FRAMEWORK_TESTS := $(addprefix tests/session/test_,lightning.py transformers.py trainers.py tokens_in_frameworks.py)
+# Even to collect those would import the frameworks, and slow each of the other tests' forks by half.
+QUICK := -m "not heavy" $(FRAMEWORK_TESTS:%=--ignore %)
 
 test: $(VENV)/.development
-	$(PYTEST) -m "not heavy"
+	$(PYTEST) $(QUICK)
 
 test-heavy: $(VENV)/.development
 	$(PYTEST) -m heavy
@@ -26,13 +29,12 @@ test-heavy: $(VENV)/.development
 OLDEST := 'torch==2.6.*' 'lightning==2.2.*' 'transformers==4.46.*' 'pytorch-lightning==2.2.*' 'torchvision==0.21.*' \
 	'numpy==1.24.*' 'accelerate==1.1.*' 'peft==0.13.*' 'trl==0.12.*' 'datasets==3.1.*' 'torchdata==0.10.*' \
 	'bitsandbytes==0.45.*' 'opencv-python-headless==4.8.*' 'omegaconf==2.3.*'
-FRAMEWORK_TESTS := $(addprefix tests/session/test_,lightning.py transformers.py trainers.py tokens_in_frameworks.py)
 
 # Takes the environment, its Python and pip's arguments. It installs every time, since the newest releases change.
 define version_tests
 test -x $(1)/bin/python || $(2) -m venv $(1)
 $(1)/bin/python -m pip install -q -e '.[test]' $(3)
-$(1)/bin/python -m pytest -q -n 3 --dist worksteal -m "not heavy"
+$(1)/bin/python -m pytest -q -n 3 --dist worksteal $(QUICK)
 $(1)/bin/python -m pytest -q -n 2 -m heavy $(FRAMEWORK_TESTS)
 endef
 

@@ -14,6 +14,7 @@ def job(tmp_path):
     return write(tmp_path, pipeline_py=rows, job_yaml="dataset: {_target_: pipeline.py:rows}")
 
 
+@pytest.mark.heavy
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_for_one_file_loses_no_other(job, tmp_path):
     done = cli("run", job, "--json", "/dev/full", "--html", tmp_path / "page.html")
@@ -21,6 +22,7 @@ def test_a_full_disk_for_one_file_loses_no_other(job, tmp_path):
     assert done.stdout.startswith("GO") and "GO" in (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("overrides", "status"), [((), 0), (("dataset._target_=json.loads", "dataset.s=broken"), 1)], ids=["go", "no-go"]
 )

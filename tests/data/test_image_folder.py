@@ -48,6 +48,7 @@ def without_opencv(tmp_path):
     return os.environ | {"PYTHONPATH": os.pathsep.join([str(blocker.parent), os.environ.get("PYTHONPATH", "")])}
 
 
+@pytest.mark.heavy
 def test_without_opencv_only_the_pictures_are_missing(tmp_path, without_opencv):
     pipeline = """
         import torch
@@ -66,6 +67,7 @@ def test_without_opencv_only_the_pictures_are_missing(tmp_path, without_opencv):
     assert done.returncode == 2 and "--image needs OpenCV" in done.stderr
 
 
+@pytest.mark.heavy
 def test_without_opencv_an_image_folder_says_what_to_install(tmp_path, without_opencv):
     job = write(tmp_path, job_yaml="dataset: {_target_: preflight.datasets.ImageFolder, root: .}")
     done = cli("run", job, env=without_opencv)

@@ -148,6 +148,7 @@ def test_a_gpu_that_starts_and_runs_no_kernel_is_unusable(monkeypatch):
     assert "no kernel image" in only(check_model(device="cuda:0"), "environment").message
 
 
+@pytest.mark.heavy
 @pytest.mark.skipif(torch.cuda.is_available() or not torch.backends.cuda.is_built(), reason="needs a CUDA build alone")
 def test_the_users_file_chooses_the_visible_gpus_before_cuda_starts(tmp_path, monkeypatch):
     write(tmp_path, tool_sh="#!/bin/sh\necho 'GPU 0: a stand-in'").rename(tmp_path / "nvidia-smi").chmod(0o755)

@@ -25,6 +25,7 @@ def test_what_cuda_allows(name):
     assert not skipped(report).keys() & {"step", "device-mismatch"} and "cuda (simulated)" in str(report)
 
 
+@pytest.mark.heavy
 def test_the_stray_tensor_is_named_with_where_it_was_made(tmp_path):
     pipeline = """\
         import torch

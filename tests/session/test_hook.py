@@ -206,6 +206,7 @@ def test_it_runs_off_the_main_thread():
     assert reports[0].bad_samples() == RARE
 
 
+@pytest.mark.heavy
 def test_classes_that_have_no_file_as_in_a_notebook():
     cell = """if True:
         import torch, preflight

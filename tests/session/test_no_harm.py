@@ -186,6 +186,7 @@ def test_workers_that_share_an_offset_are_found_in_any_mode(tmp_path, mode):
         assert file.tell() == 0
 
 
+@pytest.mark.heavy
 def test_a_model_that_fabric_has_set_up_is_stepped():
     fabric = pytest.importorskip("lightning").Fabric(accelerator="cpu", precision="bf16-mixed")
     model = Net()
@@ -285,6 +286,7 @@ def test_a_loader_that_keeps_a_live_iterator_still_gives_its_epoch():
     assert report.complete and labels(data) == [index % 3 for index in range(160)]
 
 
+@pytest.mark.heavy
 def test_a_prepared_scheduler_and_a_global_are_put_back(either_way):
     accelerate = pytest.importorskip("accelerate")
     accelerator, model = accelerate.Accelerator(cpu=True), Net()
@@ -342,6 +344,7 @@ def test_a_step_that_crashes_on_a_rare_sample_is_survived():
     assert "SIGSEGV" in only(check_model(data=dataset, step=step), "forward-error").message
 
 
+@pytest.mark.heavy
 def test_threads_that_have_computed_do_not_hang_the_fork():
     script = """if True:
         import torch, preflight

@@ -7,6 +7,8 @@ import torch
 from support import cli, loader, only, write
 from token_cases import END, PAD, START, WORDS, Attending, Collator, Tokenizer, collate, next_token, padded, texts
 
+pytestmark = pytest.mark.heavy
+
 PIPELINE = """
     import torch
     from torch import nn

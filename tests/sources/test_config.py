@@ -123,6 +123,7 @@ def test_help_and_mistakes_answer_without_torch(tmp_path, arguments):
     assert done.returncode == (2 if "run" in arguments else 0) and "Traceback" not in done.stderr
 
 
+@pytest.mark.heavy
 def test_two_runs_each_get_their_own_pipeline_and_leave_the_folder(tmp_path):
     here = os.getcwd()
     first = preflight.run(write(tmp_path / "é a", pipeline_py=PIPELINE, job_yaml=DATASET))
@@ -130,12 +131,14 @@ def test_two_runs_each_get_their_own_pipeline_and_leave_the_folder(tmp_path):
     assert first.ok and first.complete and only(second, "dataset-length") and os.getcwd() == here
 
 
+@pytest.mark.heavy
 def test_a_mapping_is_a_config_and_a_broken_model_does_not_hide_the_data():
     dataset = {"_target_": f"{ROOT}/configs/pipeline.py:WideMasks", "count": 500}
     report = preflight.run({"dataset": dataset, "model": {"_target_": "torch.nn.Linear", "_args_": [-1, 2]}})
     assert {f.code for f in report.findings if f.severity == "error"} == {"build-failed", "sample-shape"}
 
 
+@pytest.mark.heavy
 def test_a_target_that_does_not_exist(tmp_path):
     done = cli("run", write(tmp_path, job_yaml="dataset: {_target_: torch.utils.data.TensorDatset}"))
     assert done.returncode == 2 and "mean TensorDataset?" in done.stderr and "Traceback" not in done.stderr

@@ -61,6 +61,7 @@ def test_a_wrapper_that_catches_errors_is_read_whole():
     assert_clean(check(Forgiving(loader(rarely(lambda i: 1 / 0), num_workers=0))))
 
 
+@pytest.mark.heavy
 def test_timms_prefetcher_turns_bytes_into_floats():
     timm_loader = pytest.importorskip("timm.data.loader")
     images = Samples(lambda i: ((features(i, 3, 4, 4).sigmoid() * 255).byte(), i % 3), 64)
@@ -70,6 +71,7 @@ def test_timms_prefetcher_turns_bytes_into_floats():
     assert report.to_dict()["coverage"]["train"] == {"scanned": 64, "stepped": 64, "total": 64}
 
 
+@pytest.mark.heavy
 def test_fabrics_loader_keeps_its_indices_and_its_epoch():
     wrapper = pytest.importorskip("lightning").Fabric(accelerator="cpu").setup_dataloaders(bad_labels())
     assert only(check(wrapper), "index-range").samples == RARE

@@ -19,6 +19,7 @@ def test_the_estimate_is_within_3_percent_of_the_allocators_peak(make):
     assert make(128, 128).estimate().peak == pytest.approx(jobs.real_peak(lambda: make(128, 128)), rel=0.03)
 
 
+@pytest.mark.heavy
 def test_a_ranks_share_is_within_10_percent_of_a_real_ranks():
     can_shard_on_a_cpu = hasattr(torch.cpu.Stream, "record_event")
     shardings = ["none", "zero2", "fsdp"] if can_shard_on_a_cpu else ["none"]

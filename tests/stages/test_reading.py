@@ -182,6 +182,7 @@ def test_of_an_image_and_its_mask_the_odd_one_is_named(tmp_path, fields, certain
     assert finding.files == {17: str(folder / "mask17.npy")} and ("image17.npy" in finding.message) != certain
 
 
+@pytest.mark.heavy
 def test_real_photographs_through_resnet18(tmp_path):
     photos, models = pytest.importorskip("skimage.data"), pytest.importorskip("torchvision.models")
     for number, name in enumerate(["astronaut", "chelsea", "coffee", "rocket", "camera", "coins"]):

@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset, TensorDataset, get_worker_info
 from preflight._system import host
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_other_start_methods(method):
     report = check_data(

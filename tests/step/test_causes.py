@@ -186,6 +186,7 @@ def test_a_broken_json_line_is_named(broken_lines):
     assert f"{broken_lines}:27" in only(check_data(Stream(rows), num_workers=0), "sample-error").fix
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("streaming", [True, False])
 def test_a_broken_json_line_that_a_library_reads_is_named(broken_lines, tmp_path, monkeypatch, streaming):
     pytest.importorskip("datasets")

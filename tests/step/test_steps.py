@@ -63,6 +63,7 @@ def test_validation_has_its_own_loss():
         check_model(val_loader=val, val_loss=nn.MSELoss(), val_step=loss_of)
 
 
+@pytest.mark.heavy
 def test_a_config_takes_optimizers_and_a_val_loss(tmp_path):
     pipeline = """
         import torch
@@ -198,6 +199,7 @@ def test_a_failed_step_frees_its_activations_without_the_collector():
     assert only(report, "forward-error").samples == [5]
 
 
+@pytest.mark.heavy
 def test_importing_and_the_first_call_leave_pythons_generator_alone():
     script = """if True:
         import random, torch

@@ -147,6 +147,7 @@ def test_a_teacher_and_a_critic_whose_turn_has_not_come_are_spared():
     assert "unused-parameters" not in {finding.code for finding in report.findings}
 
 
+@pytest.mark.heavy
 def test_a_configs_step_that_holds_a_network(tmp_path):
     pipeline = """
         import torch
