@@ -33,7 +33,8 @@ _PHASES: dict[str, Phase] = {"backward": "backward", "optimizer": "optimizer"}
 def _moment_of(run: Run, error: BaseException) -> Moment:
     """Between two passes, only the script's own count tells which epoch it is in."""
     now, epoch = run.history.now(), own_epoch([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
-    if epoch is not None and run.first_epoch is not None and epoch - run.first_epoch == run.history.epochs:
+    first_epoch = run.passes.first_epoch
+    if epoch is not None and first_epoch is not None and epoch - first_epoch == run.history.epochs:
         return dataclasses.replace(now, epoch=run.history.epochs)
     return now
 

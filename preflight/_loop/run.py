@@ -7,14 +7,12 @@ import dataclasses
 import math
 import operator
 import os
-import sys
 import threading
 import time
 import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -28,18 +26,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 from preflight._core import debug
 from preflight._core.budget import OUT_OF_TIME
 from preflight._core.errors import ConfigError
-from preflight._core.failure import users_line
 from preflight._core.settings import Machine, PassedOver
 from preflight._device.device import Device
 from preflight._device.sharding import OWN_SHARDING
 from preflight._hollow.files import save_safetensors
-from preflight._hollow.mode import LEFT_OUT_COST
 from preflight._loop import captured, passing_over, replacing
+from preflight._loop.call_costs import CallCosts
 from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call, Calls
 from preflight._loop.counters import StepCounter
 from preflight._loop.crashes import Crashes, behind_an_exit
-from preflight._loop.epochs import own_epoch, stated_epochs, stated_limit, stated_steps
+from preflight._loop.epochs import stated_limit, stated_steps
 from preflight._loop.failing import result_of
 from preflight._loop.gpu_memory import GpuMemory
 from preflight._loop.history import History
@@ -47,6 +44,7 @@ from preflight._loop.hollow_saves import HollowSaves
 from preflight._loop.loader_iterator import LoaderIterator, Opening, Source
 from preflight._loop.loader_kinds import intercepting_loaders
 from preflight._loop.networks import Networks
+from preflight._loop.passes import Passes
 from preflight._loop.replay_policy import ReplayPolicy, RunSpec
 from preflight._loop.run_result import RunResult, Stop
 from preflight._loop.steering import steered
@@ -59,26 +57,12 @@ from preflight._system.allocator import keep_freed_memory
 from preflight._system.containment.stand_ins import wrap_on_import
 from preflight._system.patch import Patch, patched
 from preflight._system.watchdog import Overdue
-from preflight._tensors import cost
-from preflight._tensors.fields import tensors_in
 from preflight._tensors.threads import use_one_thread
 from preflight._tensors.torch_internals import eagerly, load_compiler, modes_across_inference, passing_higher_order
 
 _RECENT_BATCHES = 4  # a wrapper may have fetched a few beyond the one that fails
 _HALFWAY_ROUNDS = 5  # the evaluations after which a replayed model is half right. It then slows, and never stalls
-_GROWTH = 2  # of a call's inputs, after which its work is counted again
 _MOST_WATCHED_SITES = 64  # a script that makes its networks anew for each step would be watched for ever
-
-
-@dataclass
-class _Undecided:
-    """A pass over a loader whose role is not known yet, with the counts at its first batch."""
-
-    iterator: weakref.ref[LoaderIterator]
-    calls: int
-    backwards: int
-    is_in_a_thread: bool
-    is_differentiated: bool = False  # while a batch of it was the last to be given
 
 
 class Run:
@@ -87,6 +71,7 @@ class Run:
         self.device, self.is_generated = device, job is not None
         self.history, self.networks = History(), Networks()
         self.policy = ReplayPolicy(self.history, spec)
+        self.passes, self._costs = Passes(self.history, self.policy), CallCosts(self.history, device.hollow)
         self.crashes = Crashes(self.is_following, self._thread_has_crashed)
         self.calls, self.watch = Calls(self), Watch(self)
         self.updates, self.saves = Updates(self), HollowSaves(self)
@@ -119,18 +104,11 @@ class Run:
         self._sources: weakref.WeakKeyDictionary[DataLoader, Source] = weakref.WeakKeyDictionary()
         self._datasets: dict[int, int] = {}  # the place of each, by its id
         self._kept_batches = WeakIdKeyDictionary()
-        self._undecided: list[_Undecided] = []
         self._logged: RunResult | None = None  # by an error that the script has caught, if no step follows it
         self._seen_sites: set[Hashable] = set()
-        self._site_costs: dict[Hashable, tuple[float, float]] = {}  # as it was run, and if all were computed
         self._step_counter = StepCounter()
-        self._site_sizes: dict[Hashable, int] = {}
         self._sites_of_step: set[Hashable] = set()
-        self.first_epoch: int | None = None  # as the script counts them
-        self._epoch_line: str | None = None
-        self._lines: weakref.WeakKeyDictionary[LoaderIterator, str | None] = weakref.WeakKeyDictionary()
-        self._epoch_iterator: Callable[[], LoaderIterator | None] = lambda: None
-        self._epoch_began_at = self._backwards_at_watch = 0
+        self._backwards_at_watch = 0
         if job:
             self._adopt(job)
 
@@ -259,7 +237,7 @@ class Run:
     def adopt_process(self) -> None:
         """Go on with the run in a fork of its process."""
         self._process, self.is_paused = os.getpid(), False
-        self._undecided.clear()
+        self.passes.undecided.clear()
 
     def is_following(self) -> bool:
         if self.is_paused or self.is_reading or threading.get_ident() != self._thread:
@@ -398,20 +376,11 @@ class Run:
         history.jumped_batches += batches
         history.cut_streams += not batches
         self._tell(lambda callback: callback.batches_are_jumped(iterator, batches))
-        if iterator.is_counted:
-            began_at, served = self._epoch_began_at, iterator.served - batches
-            per_batch = (history.epoch_steps or 0) / (iterator.source.batch_count or 1) or (
-                history.steps - began_at
-            ) / served
-            history.note_jump(round(batches * per_batch))
+        history.note_jump(self.passes.steps_in_jump(iterator, batches))
 
     def _begin_pass(self, iterator: LoaderIterator) -> None:
-        self._lines[iterator] = users_line(sys._getframe())
-        self.history.passes += 1
+        self.passes.begin(iterator, is_in_a_thread=not self.is_own_thread())
         self.updates.discount_time()
-        if iterator.source.role is None:
-            counts = self.history.calls, self.history.backwards
-            self._undecided.append(_Undecided(weakref.ref(iterator), *counts, not self.is_own_thread()))
         if not self.policy.is_replaying and self.is_own_thread():
             self.publish(False)
         self._tell(lambda callback: callback.pass_begins(iterator))
@@ -422,29 +391,15 @@ class Run:
             self.iterator = self.batch = None
 
     def _decide_roles(self, asking: LoaderIterator | None) -> None:
-        """A loader trains if backward follows its batches. That is known once the loop has come back for more."""
-        history = self.history
-        for waiting in list(self._undecided):
-            iterator = waiting.iterator()
-            if iterator is None or iterator.source.role is not None:
-                self._undecided.remove(waiting)
-                continue
-            calls, has_trained = history.calls - waiting.calls, history.backwards > waiting.backwards
-            has_come_back = calls > 0 and iterator is asking
-            if iterator.served == iterator.first:  # its workers persist, and much may have come between two passes
-                has_trained = waiting.is_differentiated
-            if waiting.is_in_a_thread and iterator.served > 1:
-                has_come_back = has_trained or (calls > 1 and not torch.is_grad_enabled())
-            if has_come_back:
-                iterator.source.role = "train" if has_trained else "val"
-                self._end_watch()
-                self._tell(operator.methodcaller("role_is_known", iterator))
+        for iterator in self.passes.decide_roles(asking):
+            self._end_watch()
+            self._tell(operator.methodcaller("role_is_known", iterator))
 
     # Calls.
 
     def before_any_call(self) -> None:
         self._beat()
-        if self._undecided:
+        if self.passes.undecided:
             self._decide_roles(None)
         self._consider_replay()
 
@@ -463,49 +418,15 @@ class Run:
         self.device.set_replaying(call.is_replayed)
         use_one_thread(call.is_replayed or self.device.hollow.is_triggered)
         self._watch_if_new(call)
-        trace = self.watch.trace
-        operations, full_cost = (trace.operations, trace.cost) if trace else (0, 0.0)
         try:
-            with self._weighing(call):
-                output = make()
+            output = make() if call.is_replayed else self._costs.compute(call, make, self.watch.trace)
         except Exception as error:
             self.crashes.note(error)
             raise
-        if not call.is_replayed:
-            if trace:
-                full_cost = trace.cost - full_cost
-                paid_cost = (
-                    (trace.operations - operations) * LEFT_OUT_COST if self.device.hollow.is_triggered else full_cost
-                )
-                self._site_costs[call.site] = paid_cost, full_cost
-            self._count_cost(call)
         self._tell(lambda callback: callback.call_ends(call, output))
         if call.is_evaluation:
             output = self._evaluated(call, output)
         return output
-
-    def _weighing(self, call: Call) -> contextlib.AbstractContextManager[None]:
-        """Have the work of a call counted if it may be large. On a CPU, all other calls run without any mode."""
-        hollow = self.device.hollow
-        if call.is_replayed or not hollow.is_enabled:
-            return contextlib.nullcontext()
-        hollow.begin_call()
-        size = sum(each.numel() for each in tensors_in((call.args, call.kwargs)))
-        if not hollow.is_triggered and size <= _GROWTH * self._site_sizes.get(call.site, -1):
-            return contextlib.nullcontext()
-        self._site_sizes[call.site] = size
-        return hollow.engaged()
-
-    def _count_cost(self, call: Call) -> None:
-        """Add a computed call to the run's cost. One that was not watched costs what the last of its site did."""
-        history, has_graph = self.history, torch.is_grad_enabled()
-        times = cost.WITH_BACKWARD if has_graph else 1
-        paid, full = self._site_costs.get(call.site, (0.0, 0.0))
-        call.cost = cost.CALL + paid * times
-        history.cost += call.cost
-        if not call.is_evaluation and (has_graph or history.backwards):
-            history.training_cost += call.cost
-            history.saved_cost += (full - paid) * times
 
     def _consider_replay(self) -> None:
         if not self.policy.is_replaying and self.policy.should_replay():
@@ -574,33 +495,8 @@ class Run:
     # Steps.
 
     def differentiated(self) -> None:
-        """Count an epoch at the first backward of each pass over the training loader."""
-        iterator, history = self.iterator, self.history
         self.crashes.note_training()
-        for waiting in self._undecided:
-            waiting.is_differentiated |= waiting.iterator() is iterator
-        if iterator is None or iterator.is_counted or iterator.source.role == "val":
-            return
-        if history.epochs and self._lines.get(iterator) != self._epoch_line and not self._has_epoch_ended():
-            return
-        if not history.epochs:
-            history.epoch_batches, history.stated_epochs = iterator.source.batch_count, stated_epochs()
-            self.first_epoch = own_epoch()
-        elif history.epochs == 1:
-            history.epoch_steps = history.steps
-        iterator.is_counted, self._epoch_line, self._epoch_iterator = (
-            True,
-            self._lines.get(iterator),
-            weakref.ref(iterator),
-        )
-        self._epoch_began_at = history.steps
-        history.epochs += 1
-        history.unread_epochs += iterator.is_unread
-        self.policy.begin_epoch()
-
-    def _has_epoch_ended(self) -> bool:
-        iterator = self._epoch_iterator()
-        return iterator is None or iterator.has_ended
+        self.passes.note_backward(self.iterator)
 
     def stepped(self) -> None:
         if self.history.steps == 1 and not self.policy.is_lifted:
