@@ -10,6 +10,7 @@ from preflight._data.split import Split
 from preflight._loop.history import History
 from preflight._loop.run import Run
 from preflight._loop.run_result import RunResult
+from preflight._loop.trainer_counters import is_raised_by_a_trainer
 from preflight._search.bisector import Fault
 from preflight._stages import evidence
 from preflight._stages.script.launch import Launch
@@ -31,7 +32,8 @@ def report_failure(launch: Launch, run: Run, result: RunResult, split: Split, is
     if result.doing == "reading" and sink.standing.has_any_failed:
         return None  # the scan has named the samples
     has_jumped = history.jumped_at is not None and not result.was_real and result.doing in _MAY_COME_OF_A_JUMP
-    if result.doubt == "values" or (result.doubt == "unconfirmed" and has_jumped):
+    is_a_trainers = result.doing == "other" and is_raised_by_a_trainer(failure.frames)
+    if result.doubt == "values" or (result.doubt == "unconfirmed" and has_jumped and not is_a_trainers):
         return f"{what}, which may come of the made-up values or the jumped steps, and so could not be verified"
     found = result.diagnosis
     may_be_of_the_watch = result.was_watched and not is_repeated and (found is None or found.cause == "other")

@@ -1,22 +1,104 @@
-"""Shorten a `while` loop that counts its own steps and has no DataLoader, by moving its counter on."""
+"""Find the variables in which a script counts its steps, and move them on by the steps that are jumped."""
 
 from __future__ import annotations
 
 import ast
 import ctypes
+import functools
 import sys
 from collections.abc import Iterator
 from types import FrameType
 
 from preflight._core import debug
-from preflight._loop.places import statements_at, users_frames, variables_of
+from preflight._loop.jumps import Counter, Counters
+from preflight._loop.places import statements_at, tree_of_file, users_frames, variables_of
 
 _MARGIN = 3  # steps that run on either side of each one that matters
+_LEAST_COUNT = 8  # a variable with a smaller value may equal the steps by chance, as a count of epochs does
+_LEAD = 2  # by which a counter may differ: it may start at 1, or a wrapper may have fetched a batch ahead
 _PLAIN = (ast.Name, ast.Attribute, ast.Constant, ast.BinOp, ast.operator, ast.Load)  # these are safe to work out
 
 
+class LoopCounters:
+    """The counts that time the events of a script's own loop over a loader.
+
+    An event is taken at its first value, since a limit such as `next_save` moves on for ever.
+    """
+
+    def __init__(self) -> None:
+        self._events: dict[ast.expr, int] = {}
+
+    def find(self, steps: int, batches: int, most_batches: float) -> Counters:
+        """The loop has made so many steps, and its loader has given so many batches.
+
+        A variable with no event ahead is left alone. An interval of any other count, such as that of `enumerate`, must
+        be run up to, if it is within `most_batches`.
+        """
+        moved, intervals = dict[str, Counter](), list[int]()
+        for frame in users_frames():
+            for variable, limits in _incremented_in(frame.f_code.co_filename):
+                value = _value_of(variable, frame) or 0
+                is_of_steps = abs(value - steps) <= _LEAD
+                if value >= _LEAST_COUNT and (is_of_steps or abs(value - batches) <= _LEAD):
+                    events = [self._event_at(limit, frame) for limit in limits]
+                    counter = Counter(value, events, is_of_steps, functools.partial(_move_on, variable, frame))
+                    if max(events) > value:
+                        moved.setdefault(ast.unparse(variable), counter)
+            for count, interval in _intervals_around(frame.f_code.co_filename, frame.f_lineno):
+                if not any(_mentions(count, name) for name in moved):
+                    intervals.append(self._event_at(interval, frame))
+        awaited = [each + _LEAD for each in intervals if 0 < each <= most_batches]
+        return Counters([*moved.values(), Counter(batches, awaited, is_of_steps=False)])
+
+    def _event_at(self, limit: ast.expr, frame: FrameType) -> int:
+        if not self._events.get(limit):
+            self._events[limit] = _value_of(limit, frame) or 0
+        return self._events[limit]
+
+
+@functools.lru_cache(maxsize=64)
+def _incremented_in(file: str) -> list[tuple[ast.expr, list[ast.expr]]]:
+    """List each variable with a `+= 1`, and the intervals and limits that the file holds it against."""
+    tree, found = tree_of_file(file), []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add) and ast.unparse(node.value) == "1":
+            name = ast.unparse(node.target)
+            limits = [interval for count, interval in _intervals_in(tree) if _mentions(count, name)]
+            if limits := limits + list(_limits_in(tree, name)):
+                found.append((ast.parse(name, mode="eval").body, limits))
+    return found
+
+
+@functools.lru_cache(maxsize=64)
+def _intervals_around(file: str, line: int) -> list[tuple[ast.expr, ast.expr]]:
+    loops = (each for each in ast.walk(tree_of_file(file)) if isinstance(each, ast.For | ast.While))
+    outermost = next((each for each in loops if each.lineno <= line <= (each.end_lineno or 0)), None)
+    return list(_intervals_in(outermost)) if outermost else []
+
+
+def _intervals_in(code: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """Yield both sides of each `count % interval`."""
+    for node in ast.walk(code):
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod) and not isinstance(node.left, ast.Constant):
+            yield node.left, node.right
+
+
+def _limits_in(code: ast.AST, name: str) -> Iterator[ast.expr]:
+    for node in ast.walk(code):
+        if isinstance(node, ast.Compare) and ast.unparse(node.left) == name:
+            yield node.comparators[0]
+
+
+def _mentions(expression: ast.expr, name: str) -> bool:
+    return name in (ast.unparse(node) for node in ast.walk(expression) if isinstance(node, ast.Name | ast.Attribute))
+
+
+def _move_on(counter: ast.expr, frame: FrameType, count: int) -> None:
+    _assign(counter, (_value_of(counter, frame) or 0) + count, frame)
+
+
 class StepCounter:
-    """The variable on which the running loop ends, once it has been seen to rise by one with each step."""
+    """The variable on which a `while` loop without a DataLoader ends, once it has been seen to rise with each step."""
 
     def __init__(self) -> None:
         self._last: dict[str, int] = {}
@@ -68,12 +150,11 @@ def _comparisons_that_end(loop: ast.While) -> Iterator[tuple[ast.expr, ast.expr]
 
 def _events_of(loop: ast.While, counter: ast.expr, value: int, frame: FrameType) -> Iterator[int]:
     """Yield the counts that the loop compares with, and the next multiple of each interval that it keeps."""
-    for node in ast.walk(loop):
-        if isinstance(node, ast.Compare) and ast.unparse(node.left) == ast.unparse(counter):
-            yield _value_of(node.comparators[0], frame) or 0
-        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
-            if ast.unparse(counter) in ast.unparse(node.left) and (interval := _value_of(node.right, frame)):
-                yield (value // interval + 1) * interval
+    name = ast.unparse(counter)
+    yield from (_value_of(limit, frame) or 0 for limit in _limits_in(loop, name))
+    for count, every in _intervals_in(loop):
+        if _mentions(count, name) and (interval := _value_of(every, frame)):
+            yield (value // interval + 1) * interval
 
 
 def _value_of(expression: ast.expr, frame: FrameType) -> int | None:

@@ -1,4 +1,4 @@
-"""What the code around a loop says of its epochs, and what it must be told when one is shortened."""
+"""What the code around a loop says of its epochs."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any
 
 from preflight._core import debug
 from preflight._core.failure import is_users
@@ -87,19 +86,6 @@ def own_epoch(frames: Iterable[FrameType] | None = None) -> int | None:
     """Return the script's own variable `epoch`, from these frames or else the running ones."""
     values = (frame.f_locals.get("epoch") for frame in frames or _frames() if is_users(frame.f_code.co_filename))
     return next((value for value in values if type(value) is int), None)
-
-
-def tell_of_jump(batches: int) -> None:
-    """Advance Lightning's count of an epoch's batches, by which it knows when to validate."""
-    for frame in _frames():
-        loop: Any = frame.f_locals.get("self") if frame.f_code.co_name == "advance" else None
-        if type(loop).__name__ == "_TrainingEpochLoop":
-            # Lightning has `increment_by` for this only from 2.5.
-            for counts in (loop.batch_progress.total, loop.batch_progress.current):
-                for stage in ("ready", "started", "processed", "completed"):
-                    setattr(counts, stage, getattr(counts, stage) + batches)
-            frame.f_locals["data_fetcher"].fetched += batches
-            return
 
 
 def _frames() -> Iterator[FrameType]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSam
 
 from preflight._core import debug
 from preflight._loop.endless import EndlessPass, endless_loop_of, waiting_loops
-from preflight._loop.epochs import tell_of_jump
+from preflight._loop.jumps import Jump
 from preflight._loop.kept import Kept, form_of
 from preflight._loop.replay_policy import ReplayPolicy
 from preflight._tensors.torch_internals import index_sampler_of, make_iterator
@@ -45,6 +46,7 @@ class Source:
         self.place = 0  # of its dataset, among those that the script iterates
         self.left_out = frozenset[int]()  # samples that an earlier round has named
         self.is_counted = False
+        self.given = 0  # batches, over all passes and with those that were jumped
         self.batch_count = self.stated_count = _length_of(loader)
         self.endless_loop = endless_loop_of(loader.dataset) if self.is_stream else None
         self.has_ended = False  # once, for real. Until then a stream's length is only what it says
@@ -79,13 +81,13 @@ class Host(Protocol):
 
     def reading(self) -> contextlib.AbstractContextManager[None]: ...
 
-    def jumped(self, iterator: LoaderIterator, batches: int) -> None: ...
+    def plan_jump(self, iterator: LoaderIterator, most: float) -> Jump: ...
+
+    def jumped(self, iterator: LoaderIterator, jump: Jump) -> None: ...
 
     def stop(self, reason: str) -> NoReturn: ...
 
     def fail(self, error: Exception) -> NoReturn: ...
-
-    def own_work(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class LoaderIterator:
@@ -165,7 +167,7 @@ class LoaderIterator:
             batch = self.source.by_size[None].give()
         else:
             batch = self._replayed()
-        self.served += 1
+        self.served, self.source.given = self.served + 1, self.source.given + 1
         if self.source.is_stream and self.served > (self.source.batch_count or self.served):
             self.source.batch_count = None  # it goes on past its length
             self._require_an_end()
@@ -274,24 +276,26 @@ class LoaderIterator:
         yield batch
 
     def _jump(self) -> None:
-        """Leave out all but the last batch of the pass."""
-        source = self.source
+        """Leave out the batches before the loop's next event, or else all but the last of the pass."""
+        source, host = self.source, self._host
+        most: float = (source.batch_count or 0) - self.served - 1 - host.policy.spare_batches
         if source.batch_count is None and source.is_stream and source.role == "train":
-            if not self._host.policy.should_cut() or self._require_an_end():
+            if not host.policy.should_cut() or self._require_an_end():
                 return
             if source.stated_count and waiting_loops():
-                self._host.stop(f"its stream goes on past its length of {source.stated_count:,} batches")
-            self._host.jumped(self, 0)
+                host.stop(f"its stream goes on past its length of {source.stated_count:,} batches")
+            most = math.inf
+        if most <= 0 or (source.role == "val" and not host.policy.should_jump_in_validation()):
+            return
+        jump = host.plan_jump(self, most)
+        if math.isinf(jump.batches):
+            host.jumped(self, Jump(0))
             raise StopIteration
-        count = (source.batch_count or 0) - self.served - 1 - self._host.policy.spare_batches
-        if count > 0 and (source.role != "val" or self._host.policy.should_jump_in_validation()):
+        if (count := int(jump.batches)) > 0:
             if not source.is_stream:
                 self._tap.skip(count)
-            self.served += count
-            self._host.jumped(self, count)
-            if source.role == "train":
-                with self._host.own_work():
-                    tell_of_jump(count)
+            self.served, source.given = self.served + count, source.given + count
+            host.jumped(self, jump)
 
 
 class _Tap:

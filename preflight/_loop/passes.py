@@ -10,10 +10,15 @@ from dataclasses import dataclass
 import torch
 
 from preflight._core.failure import users_line
+from preflight._loop.counters import LoopCounters
 from preflight._loop.epochs import own_epoch, stated_epochs
 from preflight._loop.history import History
+from preflight._loop.jumps import Jump
 from preflight._loop.loader_iterator import LoaderIterator
 from preflight._loop.replay_policy import ReplayPolicy
+from preflight._loop.trainer_counters import trainers_counters
+
+_MOST_AHEAD = 1024  # batches that a loop may fetch for one step, before it uses the first
 
 
 @dataclass
@@ -33,13 +38,15 @@ class Passes:
         self.undecided: list[_Undecided] = []
         self.first_epoch: int | None = None  # as the script counts them
         self._lines: weakref.WeakKeyDictionary[LoaderIterator, str | None] = weakref.WeakKeyDictionary()
+        self._calls_before: weakref.WeakKeyDictionary[LoaderIterator, int] = weakref.WeakKeyDictionary()
         self._epoch_line: str | None = None
         self._epoch_iterator: Callable[[], LoaderIterator | None] = lambda: None
         self._epoch_began_at = 0
+        self._counters = LoopCounters()
 
     def begin(self, iterator: LoaderIterator, is_in_a_thread: bool) -> None:
         history = self._history
-        self._lines[iterator] = users_line(sys._getframe())
+        self._lines[iterator], self._calls_before[iterator] = users_line(sys._getframe()), history.calls
         history.passes += 1
         if iterator.source.role is None:
             self.undecided.append(_Undecided(weakref.ref(iterator), history.calls, history.backwards, is_in_a_thread))
@@ -86,16 +93,25 @@ class Passes:
         history.unread_epochs += iterator.is_unread
         self._policy.begin_epoch()
 
-    def steps_in_jump(self, iterator: LoaderIterator, batches: int) -> int:
-        """Return the steps that the batches which a pass has just left out would have made."""
+    def plan_jump(self, iterator: LoaderIterator, most: float) -> Jump:
+        """Return what a pass may leave out now, of at most so many batches."""
+        if iterator.source.role != "train":
+            return Jump(most)
         history = self._history
-        if not iterator.is_counted:
-            return 0
-        if history.epoch_steps:
+        if history.calls == self._calls_before.get(iterator) and iterator.served < _MOST_AHEAD:
+            return Jump(0)  # it is not yet known whether this pass makes steps
+        counters = trainers_counters() or self._counters.find(
+            history.steps, iterator.source.given, self._policy.most_steps_to_an_event
+        )
+        if counters.accumulation:
+            per_batch = 1 / counters.accumulation
+        elif history.epoch_steps:
             per_batch = history.epoch_steps / (iterator.source.batch_count or 1)
         else:
-            per_batch = (history.steps - self._epoch_began_at) / (iterator.served - batches)
-        return round(batches * per_batch)
+            per_batch = (history.steps - self._epoch_began_at) / iterator.served
+        batches = counters.room(most, per_batch)
+        # Of two loaders that one loop takes from, only one is counted.
+        return Jump(batches, per_batch, counters) if iterator.is_counted else Jump(batches)
 
     def _has_epoch_ended(self) -> bool:
         iterator = self._epoch_iterator()

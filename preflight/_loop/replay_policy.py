@@ -1,7 +1,8 @@
 """The plan of a script's run, in counts: its real steps, its whole epochs, and what is computed during replay.
 
-The core is the first steps, every new call, the edges of each epoch, and the end. The rest is depth. Each kind of
-depth ends at its own count or, on a machine that is too slow for that, at its share of the budget.
+The core is the first steps, every new call, the edges of each epoch, the first of each event that goes by a count, and
+the end. The rest is depth. Each kind of depth ends at its own count or, on a machine that is too slow for that, at its
+share of the budget.
 """
 
 from __future__ import annotations
@@ -167,6 +168,11 @@ class ReplayPolicy:
     @property
     def spare_batches(self) -> int:
         return self.lockstep.spare_batches if self.lockstep else 0
+
+    @property
+    def most_steps_to_an_event(self) -> float:
+        """How far a loop whose count cannot be moved is replayed for its first validation or save, on any machine."""
+        return _FIRST_WHOLE_STEPS * self._scale
 
     def wants_replay(self) -> bool:
         history = self._history

@@ -41,6 +41,7 @@ from preflight._loop.failing import result_of
 from preflight._loop.gpu_memory import GpuMemory
 from preflight._loop.history import History
 from preflight._loop.hollow_saves import HollowSaves
+from preflight._loop.jumps import Jump
 from preflight._loop.loader_iterator import LoaderIterator, Opening, Source
 from preflight._loop.loader_kinds import intercepting_loaders
 from preflight._loop.networks import Networks
@@ -370,13 +371,20 @@ class Run:
                 self.watch.begin(batch)
         return batch
 
-    def jumped(self, iterator: LoaderIterator, batches: int) -> None:
-        history = self.history
+    def plan_jump(self, iterator: LoaderIterator, most: float) -> Jump:
+        with self.own_work():
+            return self.passes.plan_jump(iterator, most)
+
+    def jumped(self, iterator: LoaderIterator, jump: Jump) -> None:
+        """A jump of no batches has cut a stream."""
+        history, batches = self.history, int(jump.batches)
         history.note_jump(0)
         history.jumped_batches += batches
         history.cut_streams += not batches
         self._tell(lambda callback: callback.batches_are_jumped(iterator, batches))
-        history.note_jump(self.passes.steps_in_jump(iterator, batches))
+        history.note_jump(jump.steps)
+        with self.own_work():
+            jump.advance_counters()
 
     def _begin_pass(self, iterator: LoaderIterator) -> None:
         self.passes.begin(iterator, is_in_a_thread=not self.is_own_thread())
