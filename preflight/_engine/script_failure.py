@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from preflight._core.budget import OUT_OF_TIME
 from preflight._core.record import StopReason
@@ -43,8 +44,13 @@ def report_failure(launch: Launch, run: Run, result: RunResult, split: Split, is
         found = Diagnosis("nonfinite")  # the operation that happens to overflow first is not the cause
     elif result.doubt == "unconfirmed" or may_be_of_the_watch or lacks_a_cause:
         sink.progress("running the script again, to where it failed", 0, None)
-        again = look_again(launch, result, history, is_in_a_step and not may_be_of_the_watch)
-        if again and again.failure and _is_alike(again, result):
+        watches = is_in_a_step and not may_be_of_the_watch
+        whole_steps = math.inf if history.jumped_at is None else history.jumped_at
+        # A trainer's steps are slow to replay, and most of its failures come at an event that a jump stops at.
+        again = look_again(launch, result, 0, watches) if is_a_trainers and not result.was_real else None
+        if not (again and _is_alike(again, result)):
+            again = look_again(launch, result, whole_steps, watches)
+        if again and _is_alike(again, result):
             found = again.diagnosis or found
         elif result.doubt == "unconfirmed" or may_be_of_the_watch:
             if again and again.stop is StopReason.DEADLINE:
@@ -63,7 +69,8 @@ def report_failure(launch: Launch, run: Run, result: RunResult, split: Split, is
 
 def _is_alike(again: RunResult, first: RunResult) -> bool:
     """A watched step refuses a bad index itself, so only the line and the layer need be the same."""
-    assert again.failure is not None and first.failure is not None
+    if again.failure is None or first.failure is None:
+        return False
     if first.failure.how == "nonfinite" or again.failure.how == "nonfinite":
         return again.failure.how == first.failure.how
     is_same_kind = again.failure.what == first.failure.what or again.bound is not None or again.was_watched

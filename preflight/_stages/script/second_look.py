@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ from multiprocessing.connection import Connection
 from preflight._core import debug
 from preflight._loop.callback import LoopCallback
 from preflight._loop.calls import Call
-from preflight._loop.history import History
 from preflight._loop.replay_policy import LEAST_REAL_STEPS, RunSpec
 from preflight._loop.run_result import RunResult
 from preflight._stages.script.launch import Launch
@@ -21,14 +19,14 @@ STEPS_BEFORE = 2  # that are real and watched: a failure may come of what the st
 _GOOD_SCORE = 0.9  # the first run's evaluations began badly, so these begin well
 
 
-def look_again(launch: Launch, first: RunResult, history: History, watches: bool) -> RunResult | None:
-    """Return how the second run ended, or None if it did not say. It jumps where the first one did, and has as long."""
+def look_again(launch: Launch, first: RunResult, whole_steps: float, watches: bool) -> RunResult | None:
+    """Return how the second run ended, or None if it did not say. It jumps after `whole_steps`."""
     if launch.start_again is None:
         return None
     assert first.failure is not None
     spec = launch.spec(
         real_steps=sys.maxsize if first.was_real else LEAST_REAL_STEPS,
-        whole_steps=math.inf if history.jumped_at is None else history.jumped_at,
+        whole_steps=whole_steps,
     )
     task = _SecondLook(spec, first.moment.step, watches, first.failure.how == "nonfinite")
     with debug.suppress(ForkLost):
