@@ -12,6 +12,7 @@ from types import FrameType
 from preflight._core import debug
 from preflight._loop.jumps import Counter, Counters
 from preflight._loop.places import statements_at, tree_of_file, users_frames, variables_of
+from preflight._loop.replay_policy import ReplayPolicy
 
 _MARGIN = 3  # steps that run on either side of each one that matters
 _LEAST_COUNT = 8  # a variable with a smaller value may equal the steps by chance, as a count of epochs does
@@ -25,18 +26,19 @@ class LoopCounters:
     An event is taken at its first value, since a limit such as `next_save` moves on for ever.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, policy: ReplayPolicy) -> None:
+        self._policy = policy
         self._events: dict[ast.expr, int] = {}
 
-    def find(self, steps: int, batches: int, most_batches: float) -> Counters:
+    def find(self, steps: int, batches: int) -> Counters:
         """The loop has made so many steps, and its loader has given so many batches.
 
-        A variable with no event ahead is left alone. An interval of any other count, such as that of `enumerate`, must
-        be run up to, if it is within `most_batches`.
+        A variable with no event ahead is left alone. So is any among real ranks, which must all jump alike, since one
+        rank may count by itself. An interval of such a count, or of that of `enumerate`, must be run up to.
         """
         moved, intervals = dict[str, Counter](), list[int]()
         for frame in users_frames():
-            for variable, limits in _incremented_in(frame.f_code.co_filename):
+            for variable, limits in () if self._policy.lockstep else _incremented_in(frame.f_code.co_filename):
                 value = _value_of(variable, frame) or 0
                 is_of_steps = abs(value - steps) <= _LEAD
                 if value >= _LEAST_COUNT and (is_of_steps or abs(value - batches) <= _LEAD):
@@ -47,7 +49,7 @@ class LoopCounters:
             for count, interval in _intervals_around(frame.f_code.co_filename, frame.f_lineno):
                 if not any(_mentions(count, name) for name in moved):
                     intervals.append(self._event_at(interval, frame))
-        awaited = [each + _LEAD for each in intervals if 0 < each <= most_batches]
+        awaited = [each + _LEAD for each in intervals if 0 < each <= self._policy.most_steps_to_an_event]
         return Counters([*moved.values(), Counter(batches, awaited, is_of_steps=False)])
 
     def _event_at(self, limit: ast.expr, frame: FrameType) -> int:

@@ -42,7 +42,7 @@ class Passes:
         self._epoch_line: str | None = None
         self._epoch_iterator: Callable[[], LoaderIterator | None] = lambda: None
         self._epoch_began_at = 0
-        self._counters = LoopCounters()
+        self._counters = LoopCounters(policy)
 
     def begin(self, iterator: LoaderIterator, is_in_a_thread: bool) -> None:
         history = self._history
@@ -100,9 +100,7 @@ class Passes:
         history = self._history
         if history.calls == self._calls_before.get(iterator) and iterator.served < _MOST_AHEAD:
             return Jump(0)  # it is not yet known whether this pass makes steps
-        counters = trainers_counters() or self._counters.find(
-            history.steps, iterator.source.given, self._policy.most_steps_to_an_event
-        )
+        counters = trainers_counters() or self._counters.find(history.steps, iterator.source.given)
         if counters.accumulation:
             per_batch = 1 / counters.accumulation
         elif history.epoch_steps:

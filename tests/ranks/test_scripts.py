@@ -63,8 +63,7 @@ def test_ranks_jump_in_step(tmp_path):
     report = check_script(tmp_path, text, real_steps=3, budget_s=8)
     assert report.ok and outcomes(report)["rank-mismatch"] != "failed"
     script = report.to_dict()["script"]
-    if script["stopped"] != "the time budget ran out":  # as it may on a busy machine
-        assert script["finished"] and script["steps"] == 150_000 and script["jumped_steps"]
+    assert script["finished"] and script["steps"] == 150_000 and script["jumped_steps"]
 
 
 def test_a_script_that_starts_no_group_is_said_to_have_run_alone(tmp_path):
