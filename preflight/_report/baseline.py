@@ -116,7 +116,8 @@ def _of_the_run(report: Json) -> Iterator[tuple[str, _Figure]]:
         yield name.replace("_", " "), _Figure(script.get(name))
     if (shares := script.get("weights")) and script.get("steps"):
         yield "share of random weights", _Figure(round(shares.get("random", 0.0), 3), 1, _SHARES_APART)
-    for number, curve in enumerate(script.get("rates") or () if is_whole else ()):
+    has_rates = is_whole and script.get("has_true_rates", True)
+    for number, curve in enumerate(script.get("rates") or () if has_rates else ()):
         rates, of = [rate for _, rate in curve], f" of optimizer {number + 1}" * (number > 0)
         yield (
             f"learning rate{of}",

@@ -24,7 +24,7 @@ def steps_in_words(script: dict[str, Any], is_hollow: bool = False) -> str:
 def rows(script: dict[str, Any]) -> list[tuple[str, list[str]]]:
     if "contained_by" not in script:  # its process was lost
         return []
-    courses = [_course(curve, script["finished"]) for curve in script["rates"]]
+    courses = [_course(curve, script) for curve in script["rates"]]
     entries = {"stopped": _stop(script), "run": _run(script), "weights": _weights(script.get("weights") or {})}
     entries |= {"loss": _loss(script.get("loss")), "rate": courses, "writes": _writes(script)}
     if count := script.get("kept_files"):
@@ -113,11 +113,13 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
-def _course(curve: list[list[float]], is_whole: bool) -> str:
+def _course(curve: list[list[float]], script: dict[str, Any]) -> str:
     rates = [rate for _, rate in curve]
     turns = dict.fromkeys(rate for rate in rates if rate in (max(rates), min(rates)))
     points = [point for point, _ in itertools.groupby(f"{rate:.2g}" for rate in (rates[0], *turns, rates[-1]))]
-    if not is_whole:
+    if not script.get("has_true_rates", True):
+        return " to ".join(points) + ", in the steps that ran: a jump leaves a scheduler behind"
+    if not script["finished"]:
         return " to ".join(points) + ", so far"
     return f"{points[0]} throughout" if len(points) == 1 else " to ".join(points)
 

@@ -10,6 +10,7 @@ import numpy as np
 from torch.nn.parameter import is_lazy
 
 from preflight._device.sharding import unsharded_counts
+from preflight._loop.forecast import has_true_rates
 from preflight._loop.history import Rates
 from preflight._loop.run import Run
 from preflight._loop.run_result import RunResult
@@ -52,6 +53,7 @@ def plan_of(run: Run, result: RunResult, containment: Containment) -> dict[str, 
         "projected_s": reached_s if result.is_finished and not history.cut_streams else None,
         "reached_s": reached_s,
         "rates": [_curve(rates) for rates in history.rates[:_MOST_CURVES] if rates.values],
+        "has_true_rates": has_true_rates(run.updates.schedules, history),
         "validations": _thinned(history.validations),
         "validation_count": len(history.validations),
         "checkpoints": _thinned(saves := sorted({save.step for save in history.saves})),
