@@ -47,6 +47,7 @@ def rehearse_preemption(
         # Unless the user expects it to resume, the rule has then left nothing unchecked.
         check = "resuming" if launch.script.resume_args is None else "checkpoint"
         why = "the script saves no checkpoint before its last step" if result.is_finished else _NO_FURTHER
+        why = "no checkpoint was saved in the steps that ran" if history.jumped_steps else why
         sink.skip(check, f"resuming was not tried: {why}")
         return None
     try:
@@ -75,7 +76,7 @@ def _rehearse(
     awaited = _paths_in(more_args or (), written)
     if any(_NUMBERED.search(os.path.basename(path)) for path in awaited):  # rotation may remove it later on
         step = 0
-    is_real = (history.made_up_from or math.inf) > step
+    is_real = (history.made_up_from or math.inf) > max(step, _steps_with_saves(history)[0])
 
     sink.progress("running the script to a checkpoint, to cut it off there", 0, None)
     cut = run_to_the_cut(launch, step, awaited, is_real)
