@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 
 from preflight._core.budget import OUT_OF_TIME
 from preflight._core.record import StopReason
@@ -32,9 +31,10 @@ def report_failure(launch: Launch, run: Run, result: RunResult, split: Split, is
         return None
     if result.doing == "reading" and sink.standing.has_any_failed:
         return None  # the scan has named the samples
-    has_jumped = history.jumped_at is not None and not result.was_real and result.doing in _MAY_COME_OF_A_JUMP
     is_a_trainers = result.doing == "other" and is_raised_by_a_trainer(failure.frames)
-    if result.doubt == "values" or (result.doubt == "unconfirmed" and has_jumped and not is_a_trainers):
+    has_jumped = history.jumped_at is not None and not result.was_real and result.doing in _MAY_COME_OF_A_JUMP
+    may_be_of_a_jump = result.doubt == "unconfirmed" and has_jumped and not is_a_trainers
+    if result.doubt == "values" or (may_be_of_a_jump and result.moment.step > run.policy.most_whole_steps):
         return f"{what}, which may come of the made-up values or the jumped steps, and so could not be verified"
     found = result.diagnosis
     may_be_of_the_watch = result.was_watched and not is_repeated and (found is None or found.cause == "other")
@@ -45,7 +45,8 @@ def report_failure(launch: Launch, run: Run, result: RunResult, split: Split, is
     elif result.doubt == "unconfirmed" or may_be_of_the_watch or lacks_a_cause:
         sink.progress("running the script again, to where it failed", 0, None)
         watches = is_in_a_step and not may_be_of_the_watch
-        whole_steps = math.inf if history.jumped_at is None else history.jumped_at
+        jumps_alike = history.jumped_at is not None and not may_be_of_a_jump
+        whole_steps = (history.jumped_at or 0) if jumps_alike else result.moment.step + STEPS_BEFORE + 1
         # A trainer's steps are slow to replay, and most of its failures come at an event that a jump stops at.
         again = look_again(launch, result, 0, watches) if is_a_trainers and not result.was_real else None
         if not (again and _is_alike(again, result)):

@@ -5,9 +5,11 @@ from __future__ import annotations
 import ast
 import ctypes
 import functools
+import itertools
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import NamedTuple
 
 from preflight._core import debug
 from preflight._loop.jumps import Counter, Counters
@@ -15,13 +17,19 @@ from preflight._loop.places import statements_at, tree_of_file, users_frames, va
 from preflight._loop.replay_policy import ReplayPolicy
 
 _MARGIN = 3  # steps that run on either side of each one that matters
-_LEAST_COUNT = 8  # a variable with a smaller value may equal the steps by chance, as a count of epochs does
-_LEAD = 2  # by which a counter may differ: it may start at 1, or a wrapper may have fetched a batch ahead
+_TELLING_STEPS = 3  # in which a variable must rise with the steps or the batches, to be taken for their count
+_LEAD = 2  # batches that are run past an interval: its count may start at 1, and a wrapper may fetch one ahead
 _PLAIN = (ast.Name, ast.Attribute, ast.Constant, ast.BinOp, ast.operator, ast.Load)  # these are safe to work out
 
 
+class _Sighting(NamedTuple):
+    value: int
+    steps: int
+    batches: int
+
+
 class LoopCounters:
-    """The counts that time the events of a script's own loop over a loader.
+    """The counts that time the events of a script's own loop over one loader.
 
     An event is taken at its first value, since a limit such as `next_save` moves on for ever.
     """
@@ -29,28 +37,41 @@ class LoopCounters:
     def __init__(self, policy: ReplayPolicy) -> None:
         self._policy = policy
         self._events: dict[ast.expr, int] = {}
+        self._first_sightings: dict[ast.expr, _Sighting] = {}
 
     def find(self, steps: int, batches: int) -> Counters:
         """The loop has made so many steps, and its loader has given so many batches.
 
-        A variable with no event ahead is left alone. So is any among real ranks, which must all jump alike, since one
-        rank may count by itself. An interval of such a count, or of that of `enumerate`, must be run up to.
+        No variable is moved among real ranks, which must all jump alike, since one rank may count by itself. An
+        interval of a count that is not moved, such as that of `enumerate`, must be run up to.
         """
-        moved, intervals = dict[str, Counter](), list[int]()
+        counters, intervals = dict[str, Counter](), list[int]()
         for frame in users_frames():
             for variable, limits in () if self._policy.lockstep else _incremented_in(frame.f_code.co_filename):
-                value = _value_of(variable, frame) or 0
-                is_of_steps = abs(value - steps) <= _LEAD
-                if value >= _LEAST_COUNT and (is_of_steps or abs(value - batches) <= _LEAD):
-                    events = [self._event_at(limit, frame) for limit in limits]
-                    counter = Counter(value, events, is_of_steps, functools.partial(_move_on, variable, frame))
-                    if max(events) > value:
-                        moved.setdefault(ast.unparse(variable), counter)
+                if counter := self._counter_in(variable, limits, frame, steps, batches):
+                    counters.setdefault(ast.unparse(variable), counter)
             for count, interval in _intervals_around(frame.f_code.co_filename, frame.f_lineno):
-                if not any(_mentions(count, name) for name in moved):
+                if not any(_mentions(count, name) for name in counters):
                     intervals.append(self._event_at(interval, frame))
-        awaited = [each + _LEAD for each in intervals if 0 < each <= self._policy.most_steps_to_an_event]
-        return Counters([*moved.values(), Counter(batches, awaited, is_of_steps=False)])
+        awaited = [each + _LEAD for each in intervals if 0 < each <= self._policy.most_whole_steps]
+        return Counters([*counters.values(), Counter(batches, awaited, is_of_steps=False)])
+
+    def _counter_in(
+        self, variable: ast.expr, limits: list[ast.expr], frame: FrameType, steps: int, batches: int
+    ) -> Counter | None:
+        """A variable with no event ahead is left alone, since the script may hold it against what it has kept."""
+        if (value := _value_of(variable, frame)) is None:
+            return None
+        events = [self._event_at(limit, frame) for limit in limits]
+        if max(events) <= value:
+            return None
+        first = self._first_sightings.setdefault(variable, _Sighting(value, steps, batches))
+        if steps < first.steps + _TELLING_STEPS:
+            return Counter(steps, [first.steps + _TELLING_STEPS], is_of_steps=True)
+        is_of_steps = value - first.value == steps - first.steps
+        if is_of_steps or value - first.value == batches - first.batches:
+            return Counter(value, events, is_of_steps, functools.partial(_move_on, variable, frame))
+        return None
 
     def _event_at(self, limit: ast.expr, frame: FrameType) -> int:
         if not self._events.get(limit):
@@ -79,16 +100,22 @@ def _intervals_around(file: str, line: int) -> list[tuple[ast.expr, ast.expr]]:
 
 
 def _intervals_in(code: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
-    """Yield both sides of each `count % interval`."""
-    for node in ast.walk(code):
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod) and not isinstance(node.left, ast.Constant):
+    """Yield both sides of each `count % interval` that is tested."""
+    nodes = list(ast.walk(code))
+    tests = [node for node in nodes if isinstance(node, ast.Compare)]
+    branches = [node.test for node in nodes if isinstance(node, ast.If)]
+    for node in dict.fromkeys(part for test in (*tests, *branches) for part in ast.walk(test)):
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
             yield node.left, node.right
 
 
 def _limits_in(code: ast.AST, name: str) -> Iterator[ast.expr]:
+    """Yield the other side of each comparison in which a variable takes part."""
     for node in ast.walk(code):
-        if isinstance(node, ast.Compare) and ast.unparse(node.left) == name:
-            yield node.comparators[0]
+        if isinstance(node, ast.Compare):
+            for left, right in itertools.pairwise([node.left, *node.comparators]):
+                if _mentions(left, name) != _mentions(right, name):
+                    yield right if _mentions(left, name) else left
 
 
 def _mentions(expression: ast.expr, name: str) -> bool:

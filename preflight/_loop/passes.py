@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -14,11 +16,20 @@ from preflight._loop.counters import LoopCounters
 from preflight._loop.epochs import own_epoch, stated_epochs
 from preflight._loop.history import History
 from preflight._loop.jumps import Jump
-from preflight._loop.loader_iterator import LoaderIterator
+from preflight._loop.loader_iterator import LoaderIterator, Source
 from preflight._loop.replay_policy import ReplayPolicy
 from preflight._loop.trainer_counters import trainers_counters
 
 _MOST_AHEAD = 1024  # batches that a loop may fetch for one step, before it uses the first
+_UNFINISHED = 2  # batches or steps that may be under way when both are counted
+
+
+class _Start(NamedTuple):
+    """The user's line at which a pass began, and the run's counts then."""
+
+    line: str | None
+    calls: int
+    backwards: int
 
 
 @dataclass
@@ -37,16 +48,17 @@ class Passes:
         self._history, self._policy = history, policy
         self.undecided: list[_Undecided] = []
         self.first_epoch: int | None = None  # as the script counts them
-        self._lines: weakref.WeakKeyDictionary[LoaderIterator, str | None] = weakref.WeakKeyDictionary()
-        self._calls_before: weakref.WeakKeyDictionary[LoaderIterator, int] = weakref.WeakKeyDictionary()
+        self._starts: weakref.WeakKeyDictionary[LoaderIterator, _Start] = weakref.WeakKeyDictionary()
         self._epoch_line: str | None = None
         self._epoch_iterator: Callable[[], LoaderIterator | None] = lambda: None
         self._epoch_began_at = 0
-        self._counters = LoopCounters(policy)
+        self._counters: weakref.WeakKeyDictionary[Source, LoopCounters] = weakref.WeakKeyDictionary()
+        self._jumped_in_epochs = 0  # batches
+        self._followed: weakref.WeakKeyDictionary[Source, int] = weakref.WeakKeyDictionary()  # of those
 
     def begin(self, iterator: LoaderIterator, is_in_a_thread: bool) -> None:
         history = self._history
-        self._lines[iterator], self._calls_before[iterator] = users_line(sys._getframe()), history.calls
+        self._starts[iterator] = _Start(users_line(sys._getframe()), history.calls, history.backwards)
         history.passes += 1
         if iterator.source.role is None:
             self.undecided.append(_Undecided(weakref.ref(iterator), history.calls, history.backwards, is_in_a_thread))
@@ -79,7 +91,8 @@ class Passes:
             waiting.is_differentiated |= waiting.iterator() is iterator
         if iterator is None or iterator.is_counted or iterator.source.role == "val":
             return
-        if history.epochs and self._lines.get(iterator) != self._epoch_line and not self._has_epoch_ended():
+        line = self._starts[iterator].line if iterator in self._starts else None
+        if history.epochs and line != self._epoch_line and not self._has_epoch_ended():
             return
         if not history.epochs:
             history.epoch_batches, history.stated_epochs = iterator.source.batch_count, stated_epochs()
@@ -87,7 +100,7 @@ class Passes:
         elif history.epochs == 1:
             history.epoch_steps = history.steps
         iterator.is_counted = True
-        self._epoch_line, self._epoch_iterator = self._lines.get(iterator), weakref.ref(iterator)
+        self._epoch_line, self._epoch_iterator = line, weakref.ref(iterator)
         self._epoch_began_at = history.steps
         history.epochs += 1
         history.unread_epochs += iterator.is_unread
@@ -98,18 +111,33 @@ class Passes:
         if iterator.source.role != "train":
             return Jump(most)
         history = self._history
-        if history.calls == self._calls_before.get(iterator) and iterator.served < _MOST_AHEAD:
+        source, start = iterator.source, self._starts.get(iterator, _Start(None, -1, history.backwards))
+        if history.calls == start.calls and iterator.served < _MOST_AHEAD:
             return Jump(0)  # it is not yet known whether this pass makes steps
-        counters = trainers_counters() or self._counters.find(history.steps, iterator.source.given)
-        if counters.accumulation:
-            per_batch = 1 / counters.accumulation
-        elif history.epoch_steps:
-            per_batch = history.epoch_steps / (iterator.source.batch_count or 1)
-        else:
-            per_batch = (history.steps - self._epoch_began_at) / iterator.served
-        batches = counters.room(most, per_batch)
-        # Of two loaders that one loop takes from, only one is counted.
-        return Jump(batches, per_batch, counters) if iterator.is_counted else Jump(batches)
+        if not iterator.is_counted:
+            if history.backwards > start.backwards and not self._has_epoch_ended():
+                # One loop takes from two loaders, so this one leaves out what the other has.
+                followed = self._followed.get(source, 0)
+                most = min(most, self._jumped_in_epochs - followed)
+                self._followed[source] = followed + int(most)
+            return Jump(most)
+        own_counters = self._counters.setdefault(source, LoopCounters(self._policy))
+        counters = trainers_counters() or own_counters.find(history.steps, source.given)
+        per_batch = 1 / counters.accumulation if counters.accumulation else self._steps_per_batch(iterator)
+        batches = max(0, counters.room(most, per_batch))
+        self._jumped_in_epochs += int(batches) if math.isfinite(batches) else 0
+        return Jump(batches, per_batch, counters)
+
+    def _steps_per_batch(self, iterator: LoaderIterator) -> float:
+        """A whole number of steps to a batch, or of batches to a step, is taken where it explains the counts."""
+        history = self._history
+        steps, batches = history.steps - self._epoch_began_at, iterator.served - iterator.first
+        if history.epoch_steps and iterator.source.batch_count:
+            steps, batches = history.epoch_steps, iterator.source.batch_count
+        if not steps or not batches:
+            return 0.0
+        usual = round(steps / batches) if steps >= batches else 1 / round(batches / steps)
+        return usual if abs(usual * batches - steps) <= _UNFINISHED * max(1, usual) else steps / batches
 
     def _has_epoch_ended(self) -> bool:
         iterator = self._epoch_iterator()

@@ -48,7 +48,7 @@ class RunSpec:
     budget_s: float
     deadline_s: float  # like the budget, it runs from the first batch or call
     real_steps: int | None = None  # None for as many as the job's sizes give
-    whole_steps: float | None = None  # before epochs are shortened. None as above
+    whole_steps: int | None = None  # before epochs are shortened, however long they take. None as above
     max_steps: int | None = None  # the step that counts as the script's end
     is_timed: bool = False  # a forecast rests on the real steps and calls, so a few are not enough
     may_run_over: bool = False  # nobody has set the deadline, so a run that is in sight of its end gets as long again
@@ -144,7 +144,8 @@ class ReplayPolicy:
 
     def should_jump_in_validation(self) -> bool:
         """A script is far likelier to count those samples, so this waits until the budget is spent."""
-        return not self.lockstep and self.clock.depth.passed
+        is_whole = self._history.steps < (self.spec.whole_steps or 0)
+        return not self.lockstep and not is_whole and self.clock.depth.passed
 
     def should_cut(self) -> bool:
         """Return whether to end a stream of unknown length. If it is the whole run, that is put off."""
@@ -170,9 +171,9 @@ class ReplayPolicy:
         return self.lockstep.spare_batches if self.lockstep else 0
 
     @property
-    def most_steps_to_an_event(self) -> float:
-        """How far a loop whose count cannot be moved is replayed for its first validation or save, on any machine."""
-        return _FIRST_WHOLE_STEPS * self._scale
+    def most_whole_steps(self) -> float:
+        """How far a run is replayed on any machine for an event, or a failure, that no jump can be trusted with."""
+        return _MOST_WHOLE_STEPS * self._scale
 
     def wants_replay(self) -> bool:
         history = self._history
@@ -191,6 +192,8 @@ class ReplayPolicy:
         return history.cost > self._real_cost() * self._scale or bool(self._real_end and self._real_end.passed)
 
     def wants_jump(self) -> bool:
+        if self.spec.whole_steps is not None:
+            return self._history.steps >= self.spec.whole_steps
         return self._history.steps >= self._whole_steps() or self._whole_end.passed
 
     def _real_cost(self) -> float:
@@ -202,8 +205,6 @@ class ReplayPolicy:
         return _MOST_REAL_COST if is_cheap or self.spec.is_timed else _FEW_REAL_COST
 
     def _whole_steps(self) -> float:
-        if self.spec.whole_steps is not None:
-            return self.spec.whole_steps
         is_longer = (self._history.planned_steps or 0) > _MOST_WHOLE_STEPS * self._scale
         return self._scale * (_FIRST_WHOLE_STEPS if is_longer else _MOST_WHOLE_STEPS)
 

@@ -14,6 +14,8 @@ LOOPS = {
     "an interval": ((), "step += 1\nif step % 25_000 == 0: {}", 25_000),
     "an attribute": ((), "model.step += 1\nif model.step == 31_000: {}", 31_000),
     "a limit that moves on": ((), "step += 1\nif step >= due: due += 7000; {}", 7000),
+    "a distance": ((), "step += 1\nif 26_000 <= step - last: last = step; {}", 26_000),
+    "a count that was restored": ((), "restored += 1\nif restored % 25_000 == 0: {}", 24_000),
     "enumerate": (ENUMERATED, "if (index + 1) % 3000 == 0: {}", 3000),
 }
 TRAINER = """
@@ -64,7 +66,9 @@ LIGHTNING = """
 
 def check_loop(folder, kind, event):
     changes, step, _ = LOOPS[kind]
-    script = loop(*changes, before=f"{LONG}; model.step, due = 0, 7000", step=step.format(event))
+    script = loop(
+        *changes, before=f"{LONG}; model.step, due, last, restored = 0, 7000, 0, 1000", step=step.format(event)
+    )
     return check_script(folder, script, **HURRIED)
 
 
@@ -79,6 +83,31 @@ def test_without_it_the_rest_is_jumped(tmp_path, kind):
     assert_clean(report := check_loop(tmp_path, kind, "print(loss)"))
     script = report.to_dict()["script"]
     assert script["steps"] == 40_000 and script["jumped_steps"] > 35_000
+
+
+def test_a_failure_that_may_come_of_a_jump_is_confirmed_without_one(tmp_path):
+    [finding] = loud(check_loop(tmp_path, "a limit that moves on", "torch.cat([loss, loss])"))
+    assert (finding.severity, finding.step) == ("error", 7000)
+
+
+def test_one_that_does_come_of_a_jump_is_no_finding(tmp_path):
+    step = "step += 1; losses.append(0)\nif step % 5000 == 0: torch.tensor(losses).view(step)"
+    report = check_script(tmp_path, loop(before=f"{LONG}; losses = []", step=step), **HURRIED)
+    assert not loud(report) and "a second run did not repeat" in str(report)
+
+
+def test_a_second_loader_of_the_loop_leaves_out_as_much_as_the_first(tmp_path):
+    both = "inputs, targets in train", "_, (inputs, targets) in zip(other, train)"
+    before = f"{LONG}; other = DataLoader(range(10_000))"
+    script = loop(*both, before=before, step="step += 1\nif step % 25_000 == 0: print(loss)")
+    assert check_script(tmp_path, script, **HURRIED).to_dict()["script"]["steps"] == 40_000
+
+
+def test_the_rates_of_a_scheduler_that_was_left_behind_are_not_called_the_runs(tmp_path):
+    before = f"{LONG}; scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 40_000)"
+    script = loop(before=before, step="scheduler.step(); step += 1\nif step >= 40_000: break")
+    assert_clean(report := check_script(tmp_path, script, **HURRIED))
+    assert "in the steps that ran" in str(report) and not report.to_dict()["script"]["has_true_rates"]
 
 
 def test_a_jump_does_not_pass_the_scripts_last_step(tmp_path):
@@ -120,3 +149,13 @@ def test_lightning_lacks_its_metric_at_the_first_validation(tmp_path):
     pytest.importorskip("lightning")
     [finding] = loud(check_script(tmp_path, LIGHTNING.format(metric="val_loss"), **HURRIED))
     assert (finding.severity, finding.step) == ("error", 15_000) and "val_loss" in finding.message
+
+
+def test_a_numbered_checkpoint_far_into_the_run_is_resumed_from(tmp_path):
+    load = "if sys.argv[1:]: weights, state, step = torch.load(sys.argv[1])"
+    load += "; model.load_state_dict(weights); optimizer.load_state_dict(state)"
+    save = "if step % 900_000 == 0: torch.save([model.state_dict(), optimizer.state_dict(), step], f'step_{step}.pt')"
+    step = f"step += 1\n{save}\nif step >= 10**6: sys.exit()"
+    script = loop("range(4)", "range(100)", before=f"{LONG}\n{load}", step=step)
+    assert_clean(report := check_script(tmp_path, script, resume_args=["step_900000.pt"], **HURRIED))
+    assert report.to_dict()["script"]["cut_at"] == 900_000

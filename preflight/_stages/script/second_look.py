@@ -19,7 +19,7 @@ STEPS_BEFORE = 2  # that are real and watched: a failure may come of what the st
 _GOOD_SCORE = 0.9  # the first run's evaluations began badly, so these begin well
 
 
-def look_again(launch: Launch, first: RunResult, whole_steps: float, watches: bool) -> RunResult | None:
+def look_again(launch: Launch, first: RunResult, whole_steps: int, watches: bool) -> RunResult | None:
     """Return how the second run ended, or None if it did not say. It jumps after `whole_steps`."""
     if launch.start_again is None:
         return None
