@@ -7,6 +7,7 @@ import dataclasses
 from preflight._core.budget import OUT_OF_TIME
 from preflight._core.record import StopReason
 from preflight._data.split import Split
+from preflight._loop.counters import has_own_intervals
 from preflight._loop.history import History
 from preflight._loop.run import Run
 from preflight._loop.run_result import RunResult
@@ -31,7 +32,7 @@ def report_failure(launch: Launch, run: Run, result: RunResult, split: Split, is
         return None
     if result.doing == "reading" and sink.standing.has_any_failed:
         return None  # the scan has named the samples
-    is_a_trainers = result.doing == "other" and is_raised_by_a_trainer(failure.frames)
+    is_a_trainers = result.doing == "other" and is_raised_by_a_trainer(failure.frames) and not has_own_intervals()
     has_jumped = history.jumped_at is not None and not result.was_real and result.doing in _MAY_COME_OF_A_JUMP
     may_be_of_a_jump = result.doubt == "unconfirmed" and has_jumped and not is_a_trainers
     if result.doubt == "values" or (may_be_of_a_jump and result.moment.step > run.policy.most_whole_steps):

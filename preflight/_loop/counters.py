@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from preflight._core import debug
 from preflight._loop.jumps import Counter, Counters
-from preflight._loop.places import statements_at, tree_of_file, users_frames, variables_of
+from preflight._loop.places import statements_at, tree_of_file, users_files, users_frames, variables_of
 from preflight._loop.replay_policy import ReplayPolicy
 
 _MARGIN = 3  # steps that run on either side of each one that matters
@@ -77,6 +77,11 @@ class LoopCounters:
         if not self._events.get(limit):
             self._events[limit] = _value_of(limit, frame) or 0
         return self._events[limit]
+
+
+def has_own_intervals() -> bool:
+    """Return whether the user's code tests a count against an interval anywhere, as a trainer's callback may."""
+    return any(any(_intervals_in(tree_of_file(file))) for file in users_files())
 
 
 @functools.lru_cache(maxsize=64)

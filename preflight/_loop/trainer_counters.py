@@ -31,7 +31,7 @@ def trainers_counters() -> Counters | None:
 
 
 def is_raised_by_a_trainer(frames: Sequence[Frame]) -> bool:
-    """Return whether a failure is of a trainer's own loop. That is told of each jump, so no jump can have caused it."""
+    """Return whether a failure is of a trainer's own loop, whose counts no jump leaves behind."""
     below_the_script = itertools.takewhile(lambda frame: not is_users(frame.file), reversed(frames))
     return any(_is_in(frame, loop) for frame in below_the_script for loop in (_TRANSFORMERS_LOOP, _LIGHTNINGS_LOOP))
 

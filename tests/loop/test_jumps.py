@@ -151,6 +151,15 @@ def test_lightning_lacks_its_metric_at_the_first_validation(tmp_path):
     assert (finding.severity, finding.step) == ("error", 15_000) and "val_loss" in finding.message
 
 
+def test_a_metric_that_the_script_logs_at_a_jumped_step_is_not_said_to_be_missing(tmp_path):
+    pytest.importorskip("lightning")
+    step = "def training_step(self, batch, index):"
+    script = LIGHTNING.format(metric="rare").replace("30_000", "1000")
+    script = script.replace(step, f"{step}\n            if index % 1000 == 900: self.log('rare', 1.0)")
+    report = check_script(tmp_path, script, **HURRIED)
+    assert not loud(report) and "a second run did not repeat" in str(report)
+
+
 def test_a_numbered_checkpoint_far_into_the_run_is_resumed_from(tmp_path):
     load = "if sys.argv[1:]: weights, state, step = torch.load(sys.argv[1])"
     load += "; model.load_state_dict(weights); optimizer.load_state_dict(state)"
