@@ -220,6 +220,11 @@ class Bisector:
         while remaining is not None:
             lineup = _Lineup(filler, 0, seed, remaining.origin)
             if (position := self._find_culprit(batch, lineup)) is None:
+                others = [index for index in filler if index not in batch]
+                if others and filler[0] in batch[1:]:  # the filler may pass only because the culprit leads it
+                    filler = np.resize(others, len(batch)).tolist()
+                    if self.attempt(filler, seed) is None:
+                        continue
                 if natural:
                     self._add_blameless(batch, seed, remaining)
                 return
@@ -331,7 +336,8 @@ class Bisector:
         # A sampler that groups like with like has other company for each sample.
         grouped = self.split.plan.order == "drawn"
         passing = [] if grouped else self._passing.setdefault(len(lineup.filler), [])
-        yield from passing.copy()
+        # A batch may pass only because the suspect comes first in it: default_collate takes anything after a string.
+        yield from [company for company in passing if culprit not in company]
         for company in self._draw_companies(culprit, lineup.filler, grouped):
             if company == lineup.filler or company in passing:
                 continue

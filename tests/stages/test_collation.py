@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 from preflight._core.deadline import Deadline
+from preflight._search.bisector import Bisector
 from preflight._stages import data as data_stage
 
 Point = collections.namedtuple("Point", "x y")
@@ -211,6 +212,21 @@ def test_an_odd_item_late_in_a_long_list_is_named(odd, code, field):
     assert {(finding.code, finding.field) for finding in findings} == {(code, field)}
     assert sorted({index for finding in findings for index in finding.samples}) == RARE
     assert any(f"in sample {index}, frames.{1 + index % 23}" in findings[0].message for index in RARE)
+
+
+@pytest.mark.parametrize("source", ["_passing_candidates", "_draw_companies"])
+def test_a_sample_is_named_though_a_batch_that_it_leads_passes(monkeypatch, source):
+    """After a string, default_collate takes anything. Such a batch is otherwise drawn only by chance."""
+    real = getattr(Bisector, source)
+
+    def led_by_90_first(self, *args):
+        if source == "_passing_candidates" or args[0] != 90:  # which is no company for itself
+            yield [90, *range(20, 35)]
+        yield from real(self, *args)
+
+    monkeypatch.setattr(Bisector, source, led_by_90_first)
+    report = check_data(rarely(lambda i: video(i, lambda frame: frame | {"pixels": "missing"}), video))
+    assert only(report, "sample-dtype").samples == RARE
 
 
 def test_the_items_of_a_long_list_may_differ_where_every_sample_agrees():
